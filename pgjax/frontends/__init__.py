@@ -1,0 +1,1 @@
+"""The ways to write a model. Each produces a `FeynmanKac` target."""

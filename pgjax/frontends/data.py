@@ -1,0 +1,99 @@
+"""Users' series and inputs, as arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pgjax.numerics.trees import Tree
+
+
+def as_arrays(data: Any, name: str) -> Tree:
+    """A pytree of numeric arrays with a common, positive number of rows. Gaps become NaN."""
+    if isinstance(data, xr.Dataset):
+        data = dict(data.data_vars)
+    if isinstance(data, Mapping):
+        return {part: as_arrays(column, f"{name}[{part!r}]") for part, column in data.items()}
+    if isinstance(data, tuple) and data and all(np.ndim(part) > 0 for part in data):
+        parts = [as_arrays(part, f"{name}[{i}]") for i, part in enumerate(data)]
+        return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts)
+    array = data if isinstance(data, jax.core.Tracer) else _numeric(data, name)
+    if array.ndim == 0:
+        raise ValueError(f"{name} is a single value. Give one row for each time.")
+    if len(array) == 0:
+        raise ValueError(f"{name} is empty. Give at least one time.")
+    return array
+
+
+def _numeric(data: Any, name: str) -> np.ndarray:
+    if isinstance(data, np.ma.MaskedArray):
+        data = data.astype(float).filled(np.nan)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} differ in shape. Fill the gaps with NaN.") from error
+    if array.dtype.kind in "biuf":
+        return array.astype(np.int64) if array.dtype.kind in "iu" else array
+    cells = np.asarray(data, object) if array.dtype.kind in "US" else array.astype(object)
+    cells[pd.isna(cells)] = np.nan
+    for position, cell in np.ndenumerate(cells):
+        if array.dtype.kind in "mM" or isinstance(cell, str | bytes) or not hasattr(cell, "__float__"):
+            raise TypeError(
+                f"{name} holds {array[position]!r} in row {(*position, 0)[0]}, which is not a number. "
+                "Convert the column to numbers, with NaN for gaps, and put dates in the index."
+            )
+    return cells.astype(float)
+
+
+def common_length(y: Tree, inputs: Tree) -> int:
+    lengths = {
+        name + jax.tree_util.keystr(path): len(leaf)
+        for name, tree in (("y", y), ("inputs", inputs))
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+    if not jax.tree.leaves(y):
+        raise ValueError("y is empty. Give at least one series.")
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The lengths differ: {lengths}. Give each one row for each time.")
+    return next(iter(lengths.values()))
+
+
+def concrete_leaves(tree: Tree) -> list[np.ndarray]:
+    return [np.asarray(a) for a in jax.tree.leaves(tree) if not isinstance(a, jax.core.Tracer)]
+
+
+def first_row(flags: np.ndarray) -> int | None:
+    """The first row with a flag set."""
+    rows = np.flatnonzero(flags.reshape(len(flags), -1).any(1))
+    return int(rows[0]) if len(rows) else None
+
+
+def may_have_gaps(y: Tree) -> bool:
+    return any(
+        jnp.issubdtype(a.dtype, jnp.floating) and (isinstance(a, jax.core.Tracer) or np.isnan(a).any())
+        for a in jax.tree.leaves(y)
+    )
+
+
+def needs_double_precision(data: Tree) -> bool:
+    """Whether 32 bits would visibly change the data, beside the steps between its rows."""
+    for array in concrete_leaves(data):
+        if array.dtype.itemsize < 8 or array.size == 0:
+            continue
+        if array.dtype.kind == "i":
+            if np.abs(array).max() > 2**24:
+                return True
+            continue
+        for column in array.reshape(len(array), -1).T:
+            values = column[np.isfinite(column)]
+            with np.errstate(over="ignore"):
+                error = np.abs(values.astype(np.float32) - values).max(initial=0)
+            steps = np.abs(np.diff(values))
+            steps = steps[steps > 1e-12 * np.abs(values[1:])]
+            if error > 1e-3 * (np.mean(steps) if len(steps) else np.inf) or np.isinf(error):
+                return True
+    return False

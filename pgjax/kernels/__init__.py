@@ -1,0 +1,1 @@
+"""Pure particle Gibbs kernels. They see only a `FeynmanKac` target."""

@@ -1,0 +1,84 @@
+"""Drawing the next path from a particle system."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pgjax.kernels.forward import checked
+from pgjax.kernels.lookahead import backward_weights, bounded_memory, steps_ahead
+from pgjax.kernels.state import PGState, Status, with_failures, with_path
+from pgjax.numerics import trees
+from pgjax.numerics.categorical import weights_from
+from pgjax.numerics.loops import scan
+from pgjax.numerics.noise import Source
+from pgjax.numerics.trees import Tree
+from pgjax.targets.feynman_kac import FeynmanKac, Steps
+
+
+@jax.jit
+def backward_step(key: Array, target: FeynmanKac, state: PGState) -> PGState:
+    """Draw a path by backward simulation (Whiteley, 2010).
+
+    The last slot is drawn from the last weights. Slot i at time t is then drawn with probability
+    ∝ W[t, i] · f(path[t + 1] | particles[t, i]). An unavailable state passes through.
+    """
+    state = checked(target, state)
+    return simulate_backward(key, target.at(state.theta), state, bounded_memory(target))
+
+
+def simulate_backward(key: Array, steps: Steps, state: PGState, memory: int) -> PGState:
+    """`backward_step`, given the target's `steps` at `state.theta`."""
+
+    def step(future: list[Tree], now: tuple[Tree, ...]) -> tuple[list[Tree], Tree]:
+        particles, carries, log_weights, ahead, uniform = now
+        law = backward_weights(steps, carries, log_weights, ahead, future)
+        slot = law.draw(uniform)
+        draw = trees.take(particles, slot)
+        return [draw, *future[:-1]], (draw, slot, law.log_total)
+
+    rows = (
+        state.particles,
+        particle_carries(steps, state),
+        state.log_weights,
+        steps_ahead(steps, 1, memory),
+        Source(key).uniform(state.lineage.shape),
+    )
+    unused = [trees.take(state.path, 0)] * memory
+    path, lineage, log_totals = scan(step, unused, rows, reverse=True)[1]
+    judged = with_failures(state, ~jnp.isfinite(log_totals))
+    ok = state.status == Status.OK
+    state = state._replace(
+        status=jnp.where(ok, judged.status, state.status),
+        failed_at=jnp.where(ok, judged.failed_at, state.failed_at),
+    )
+    return with_path(state, path, lineage)
+
+
+@jax.jit
+def trace_step(key: Array, state: PGState) -> PGState:
+    """Draw a slot from the last weights and follow its ancestors back.
+
+    An unavailable state passes through.
+    """
+
+    def step(slot: Array, now: tuple[Tree, Array]) -> tuple[Array, Tree]:
+        draw, parent = trees.take(now, slot)
+        return parent, (draw, slot)
+
+    last = weights_from(state.log_weights[-1]).draw(Source(key).uniform(()))
+    rows = state.particles, jnp.asarray(state.ancestors, jnp.int32)
+    return with_path(state, *scan(step, last, rows, reverse=True)[1])
+
+
+def particle_carries(steps: Steps, state: PGState) -> Tree:
+    """Every particle's carry, with leading axes (T, N)."""
+    if steps.recall is not None:
+        return jax.vmap(jax.vmap(steps.recall))(state.particles)
+
+    def step(carries: Tree, now: tuple[Tree, Tree, Array]) -> tuple[Tree, Tree]:
+        row, draws, ancestors = now
+        carries = jax.vmap(steps.advance, (0, None, 0))(trees.take(carries, ancestors), row, draws)
+        return carries, carries
+
+    start = trees.repeat(steps.start, state.log_weights.shape[1])
+    return scan(step, start, (steps.rows, state.particles, state.ancestors))[1]

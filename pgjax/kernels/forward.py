@@ -1,0 +1,123 @@
+"""The particle filter, conditional on a reference path or not."""
+
+import math
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pgjax.kernels.lookahead import backward_weights, bounded_memory, steps_ahead
+from pgjax.kernels.options import check_choice
+from pgjax.kernels.resampling import SCHEMES
+from pgjax.kernels.state import PGState, with_failures
+from pgjax.numerics import trees
+from pgjax.numerics.categorical import Weights, weights_from
+from pgjax.numerics.loops import scan
+from pgjax.numerics.noise import Source
+from pgjax.numerics.trees import Tree
+from pgjax.targets.feynman_kac import FeynmanKac, Steps
+
+
+@partial(jax.jit, static_argnames=("ancestor_sampling", "resampling"))
+def cpf_step(
+    key: Array,
+    target: FeynmanKac,
+    state: PGState,
+    *,
+    ancestor_sampling: bool = False,
+    resampling: str = "multinomial",
+) -> PGState:
+    """Run the conditional particle filter at `state.theta` (Andrieu, Doucet and Holenstein, 2010).
+
+    The reference `state.path` sits in the slots `state.lineage`, and both are left as they are.
+    Its parent is its own past or, with `ancestor_sampling`, is drawn from the backward law
+    (Lindsten, Jordan and Schön, 2014). The result holds the new particle system and its status.
+    """
+    state = checked(target, state)
+    steps = target.at(state.theta)
+    return conditional_filter(key, target, steps, state, ancestor_sampling, resampling)
+
+
+def checked(target: FeynmanKac, state: PGState) -> PGState:
+    theta, path = target.checked(state.theta, state.path)
+    chex.assert_shape(state.lineage, (target.length,), exception_type=ValueError)
+    return state._replace(theta=theta, path=path, lineage=jnp.asarray(state.lineage, jnp.int32))
+
+
+def conditional_filter(
+    key: Array,
+    target: FeynmanKac,
+    steps: Steps,
+    state: PGState,
+    ancestor_sampling: bool,
+    resampling: str,
+) -> PGState:
+    """`cpf_step`, given the target's `steps` at `state.theta`."""
+    memory = bounded_memory(target) if ancestor_sampling else 0
+    system, log_totals = run_filter(key, steps, state, resampling, conditional=True, memory=memory)
+    failed = ~jnp.isfinite(log_totals) | ~jnp.isfinite(target.log_terms(state.theta, state.path))
+    failed |= jax.vmap(trees.take)(system.log_weights, state.lineage) == -jnp.inf
+    # A θ of zero prior density, or a slot that does not exist, is no reference either.
+    failed |= (state.lineage < 0) | (state.lineage >= state.log_weights.shape[1])
+    return with_failures(system, failed | ~(target.model.log_prior(state.theta) > -jnp.inf))
+
+
+def run_filter(
+    key: Array, steps: Steps, state: PGState, resampling: str, *, conditional: bool, memory: int = 0
+) -> tuple[PGState, Array]:
+    """The new particle system, and the log of the weight sum at each time.
+
+    A positive `memory` turns on ancestor sampling, which looks that many steps ahead.
+    """
+    check_choice("resampling", resampling, SCHEMES)
+    scheme, source = SCHEMES[resampling], Source(key)
+    length, size = state.log_weights.shape
+    slots = jnp.arange(size, dtype=jnp.int32)
+    rows = {
+        "time": jnp.arange(length),
+        "row": steps.rows,
+        "reference": state.path,
+        "slot": state.lineage,
+        "parent": trees.roll(state.lineage, 1),
+        "ahead": steps_ahead(steps, 0, memory),
+        "future": [trees.roll(state.path, -lead) for lead in range(memory)],
+        "resampling": source.uniform((length, scheme.num_uniforms(size))),
+        "noise": steps.noise(source, (length, size)),
+        "parent_uniform": source.uniform((length,)),
+    }
+
+    def step(cloud: tuple[Tree, Weights], now: dict[str, Tree]) -> tuple[Tree, Tree]:
+        carries, weights = cloud
+        row, is_reference = now["row"], slots == now["slot"]
+
+        if not conditional:
+            parent = weights.draw(now["parent_uniform"])
+        elif memory:
+            law = backward_weights(steps, carries, weights.log, now["ahead"], now["future"])
+            parent = law.draw(now["parent_uniform"])
+        else:
+            parent = now["parent"]
+        others = scheme.others(now["resampling"], weights, now["slot"], parent)
+        ancestors = jnp.where(is_reference, parent, others)
+        parents = trees.take(carries, ancestors)
+
+        draws = jax.vmap(steps.propose, (0, None, 0))(parents, row, now["noise"])
+        if conditional:
+            draws = trees.select(is_reference, trees.repeat(now["reference"], size), draws)
+
+        weights = weights_from(jax.vmap(steps.log_potential, (0, None, 0))(parents, row, draws))
+        carries = jax.vmap(steps.advance, (0, None, 0))(parents, row, draws)
+        ancestors = jnp.where(now["time"] == 0, slots, ancestors)
+        return (carries, weights), (draws, ancestors, weights.log, weights.log_total)
+
+    even = Weights(jnp.zeros(size), jnp.ones(size), jnp.arange(1.0, size + 1), jnp.zeros(()))
+    particles, ancestors, log_weights, log_totals = scan(
+        step, (trees.repeat(steps.start, size), even), rows
+    )[1]
+    log_normalizer = (log_totals - math.log(size)).sum()
+    system = state._replace(
+        particles=particles, ancestors=ancestors, log_weights=log_weights, log_normalizer=log_normalizer
+    )
+    return system, log_totals

@@ -1,0 +1,1 @@
+"""What pgjax does with one NumPyro distribution: score it, draw from it, approximate it."""

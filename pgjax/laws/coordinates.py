@@ -1,0 +1,104 @@
+"""Unconstrained coordinates for a continuous distribution, and its Gaussian form in them."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array, lax
+from numpyro.distributions import constraints, transforms
+
+from pgjax.laws.density import standardise
+from pgjax.laws.validity import Law, core
+
+_ONE_TO_ONE = (
+    transforms.AffineTransform,
+    transforms.ExpTransform,
+    transforms.SigmoidTransform,
+    transforms.SoftplusTransform,
+)
+_QUARTILE_GAP = 1.349  # of a standard normal
+
+
+class Chart(NamedTuple):
+    """A smooth one-to-one map from real coordinates onto a support."""
+
+    transform: Any
+
+    def shape(self, law: Law) -> tuple[int, ...]:
+        return tuple(self.transform.inverse_shape(law.shape()))
+
+    def value(self, coordinates: Array) -> tuple[Array, Array]:
+        """The value and the log Jacobian, minus infinity if rounding put it on the boundary."""
+        value = self.transform(coordinates)
+        if isinstance(self.transform, transforms.IdentityTransform):
+            return value, jnp.zeros(())
+        inside = jnp.isfinite(self.transform.inv(value)).all()
+        return value, jnp.where(inside, self.log_jacobian(coordinates, value), -jnp.inf)
+
+    def coordinates(self, value: Array) -> Array:
+        return self.transform.inv(jnp.asarray(value, float))
+
+    def log_jacobian(self, coordinates: Array, value: Array) -> Array:
+        return jnp.sum(self.transform.log_abs_det_jacobian(coordinates, value))
+
+
+def support_chart(law: Law) -> Chart:
+    support = core(law).support
+    if support is constraints.real_vector:
+        support = constraints.real
+    return Chart(transforms.biject_to(support))
+
+
+def natural_chart(law: Law) -> Chart:
+    """Like `support_chart`, but a transformed Gaussian is charted by its own transforms."""
+    if _is_transformed(core(law)):
+        return Chart(transforms.ComposeTransform(core(law).transforms))
+    return support_chart(law)
+
+
+class GaussianForm(NamedTuple):
+    centre: Array
+    scale: Array  # elementwise, or a Cholesky factor if `correlated`
+    correlated: bool = False
+
+    def residual(self, coordinates: Array) -> Array:
+        """Standardised, with the scale held fixed under differentiation."""
+        scale, gap = lax.stop_gradient(jnp.asarray(self.scale, float)), coordinates - self.centre
+        return standardise(scale, gap) if self.correlated else gap * (1 / scale)
+
+    def spread(self) -> Array:
+        return jnp.linalg.norm(self.scale, axis=-1) if self.correlated else self.scale
+
+
+def gaussian_form(law: Law) -> GaussianForm | None:
+    """A Gaussian near `law` in its natural chart, or None if nothing is known of its shape."""
+    law = core(law)
+    if _is_transformed(law):
+        return gaussian_form(law.base_dist)
+    if isinstance(law, dist.MultivariateNormal | dist.MultivariateStudentT):
+        return GaussianForm(jnp.asarray(law.loc), jnp.asarray(law.scale_tril), correlated=True)
+    if law.support is constraints.real and hasattr(law, "loc") and hasattr(law, "scale"):
+        return GaussianForm(jnp.asarray(law.loc), jnp.asarray(law.scale))
+    if law.event_shape or constraints.is_dependent(law.support) or law.support.is_discrete:
+        return None
+    chart = support_chart(law)
+    # Some of NumPyro's quantile functions import TensorFlow Probability.
+    with contextlib.suppress(NotImplementedError, ImportError):
+        if not isinstance(law, dist.Gamma | dist.Beta):
+            low, centre, high = (chart.coordinates(law.icdf(q)) for q in (0.25, 0.5, 0.75))
+            return GaussianForm(centre, jnp.abs(high - low) / _QUARTILE_GAP)
+    with contextlib.suppress(NotImplementedError):
+        mean, sd = jnp.broadcast_arrays(jnp.asarray(law.mean, float), jnp.sqrt(law.variance))
+        centre, scale = jax.jvp(chart.coordinates, (mean,), (sd,))
+        return GaussianForm(centre, jnp.abs(scale))
+    return None
+
+
+def _is_transformed(law: Law) -> bool:
+    return (
+        type(law) in (dist.TransformedDistribution, dist.LogNormal)
+        and core(law.base_dist).support in (constraints.real, constraints.real_vector)
+        and all(type(transform) in _ONE_TO_ONE for transform in law.transforms)
+    )

@@ -1,0 +1,218 @@
+"""Log densities that are exact at boundaries and minus infinity wherever a law is undefined."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import gammaln
+from jax.typing import ArrayLike
+from numpyro.distributions import constraints
+
+from pgjax.laws.validity import Law, core, every, has_valid_arguments, in_support, is_count
+from pgjax.numerics import linalg
+
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+def log_density(law: Law, value: ArrayLike, present: Array | None = None) -> Array:
+    """The log density of each element of the batch; sum it for the whole of `value`.
+
+    Elements that are not `present` are integrated out. The result is NaN only where the arguments
+    and the value are valid and the distribution still returns NaN.
+    """
+    value = jnp.asarray(value)
+    if isinstance(law, dist.Unit):
+        factor = jnp.asarray(law.log_factor, float)
+        return factor if present is None else jnp.where(present[..., 0], factor, 0.0)
+    value = jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, law.shape()))
+    if core(law) is not law:
+        return log_density(core(law), value, present)
+    if isinstance(law, dist.MaskedDistribution):
+        mask = jnp.reshape(law._mask, jnp.shape(law._mask) + (1,) * law.event_dim)
+        return log_density(law.base_dist, value, mask if present is None else mask & present)
+    if present is None:
+        return _score(law, value)
+    present = jnp.broadcast_to(present, value.shape)
+    if type(law) is dist.MultivariateNormal:
+        return _multivariate_normal(law, value, present)
+    # A placeholder in the support keeps NaN out of the gradient.
+    filled = jnp.where(present, value, _placeholder(law, value))
+    absent, whole = every(~present, law.event_dim), every(present, law.event_dim)
+    return jnp.where(whole, _score(law, filled), jnp.where(absent, 0.0, jnp.nan))
+
+
+def inseparable_axes(law: Law) -> int:
+    """How many trailing axes of a value must be present or missing together."""
+    law = core(law)
+    if isinstance(law, dist.MaskedDistribution):
+        return inseparable_axes(law.base_dist)
+    return 0 if type(law) is dist.MultivariateNormal else law.event_dim
+
+
+def _placeholder(law: Law, value: Array) -> Array:
+    if law.support is None or constraints.is_dependent(law.support):
+        return jnp.zeros_like(value)
+    return jnp.asarray(law.support.feasible_like(value), value.dtype)
+
+
+def _score(law: Law, value: Array) -> Array:
+    if type(law) in _SELF_CHECKING:
+        result = _SELF_CHECKING[type(law)](law, value)
+        return jnp.where(jnp.isnan(result), -jnp.inf, result)
+    if type(law) in _EXACT_AT_BOUNDARIES:
+        result = _EXACT_AT_BOUNDARIES[type(law)](law, value)
+    else:
+        result = law.log_prob(value)
+    return jnp.where(has_valid_arguments(law) & in_support(law, value), result, -jnp.inf)
+
+
+def _times(count: Array, log_probability: Array) -> Array:
+    return count * jnp.where(count == 0, 0.0, log_probability)
+
+
+def _times_log(count: Array, probability: Array) -> Array:
+    """`count * log(probability)`, with a finite value and gradient at 0 log 0."""
+    return count * jnp.log(jnp.where(count == 0, 1.0, probability))
+
+
+def _normal(law: Law, value: Array) -> Array:
+    # The reciprocal and the logarithm leave the time loop when the scale is constant.
+    scale = jnp.asarray(law.scale, float)
+    return -0.5 * jnp.square((value - law.loc) * (1 / scale)) - (jnp.log(scale) + LOG_ROOT_TWO_PI)
+
+
+def _multivariate_normal(law: Law, value: Array, present: Array | None = None) -> Array:
+    lower, residual = jnp.asarray(law.scale_tril, float), value - law.loc
+    size = value.shape[-1]
+    if present is not None:
+        # Missing coordinates become independent standard normals, observed at zero.
+        both = present[..., :, None] & present[..., None, :]
+        covariance = jnp.matmul(lower, lower.mT, precision="highest")
+        covariance = jnp.where(both, covariance, np.eye(size))
+        lower = jnp.vectorize(linalg.cholesky, signature="(n,n)->(n,n)")(covariance)
+        residual, size = jnp.where(present, residual, 0.0), present.sum(-1)
+    white = standardise(lower, residual)
+    constant = jnp.log(linalg.diagonal(lower)).sum(-1) + size * LOG_ROOT_TWO_PI
+    result = -0.5 * jnp.square(white).sum(-1) - constant
+    return jnp.where(jnp.isnan(result), -jnp.inf, result)
+
+
+def standardise(lower: Array, residual: Array) -> Array:
+    """Solve `lower @ white = residual`, through an inverse that can leave the time loop."""
+    inverse = jnp.vectorize(linalg.invert_lower, signature="(n,n)->(n,n)")(lower)
+    return jnp.vectorize(linalg.dot, signature="(n,n),(n)->(n)")(inverse, residual)
+
+
+def _poisson(law: Law, value: Array) -> Array:
+    count, rate = value.astype(float), jnp.asarray(law.rate, float)
+    constant = jnp.where(is_count(count), gammaln(count + 1), jnp.inf)
+    return jnp.where(rate >= 0, _times_log(count, rate) - rate - constant, -jnp.inf)
+
+
+def _delta(law: Law, value: Array) -> Array:
+    # The same expression can round differently in two compiled loops.
+    rounding = 4 * jnp.finfo(jnp.result_type(float)).eps * jnp.abs(value)
+    exact = jnp.issubdtype(value.dtype, jnp.integer) or value.dtype == bool
+    equal = value == law.v if exact else jnp.abs(value - law.v) <= rounding
+    return jnp.where(every(equal, law.event_dim), jnp.asarray(law.log_density, float), -jnp.inf)
+
+
+def _trials(law: Law, successes: Array, failures: Array) -> Array:
+    if "logits" in law.arg_constraints:
+        logits = jnp.asarray(law.logits, float)
+        log_sigmoid = jax.nn.log_sigmoid
+        return _times(successes, log_sigmoid(logits)) + _times(failures, log_sigmoid(-logits))
+    log_failure = jnp.log1p(-jnp.where(failures == 0, 0.0, law.probs))
+    return _times_log(successes, law.probs) + failures * log_failure
+
+
+def _bernoulli(law: Law, value: Array) -> Array:
+    return _trials(law, value.astype(float), 1 - value.astype(float))
+
+
+def _binomial(law: Law, value: Array) -> Array:
+    total, successes = jnp.asarray(law.total_count, float), value.astype(float)
+    failures = total - successes
+    ways = gammaln(total + 1) - gammaln(successes + 1) - gammaln(failures + 1)
+    return ways + _trials(law, successes, failures)
+
+
+def _geometric(law: Law, value: Array) -> Array:
+    return _trials(law, jnp.ones(()), value.astype(float))
+
+
+def _negative_binomial(law: Law, value: Array) -> Array:
+    count, stop = value.astype(float), jnp.asarray(law.total_count, float)
+    safe = jnp.where(stop == 0, 1.0, stop)
+    ways = gammaln(count + safe) - gammaln(safe) - gammaln(count + 1)
+    return jnp.where(stop == 0, jnp.where(count == 0, 0.0, -jnp.inf), ways + _trials(law, count, safe))
+
+
+def _categorical(law: Law, value: Array) -> Array:
+    logits = "logits" in law.arg_constraints
+    table = jnp.asarray(law.logits if logits else law.probs, float)
+    chosen = jnp.where(value[..., None] == np.arange(table.shape[-1]), table, 0.0).sum(-1)
+    if not logits:
+        return jnp.log(chosen)
+    result = chosen - jax.nn.logsumexp(table, axis=-1)
+    return jnp.where(jnp.isnan(result), -jnp.inf, result)
+
+
+def _multinomial(law: Law, value: Array) -> Array:
+    counts = value.astype(float)
+    terms = _times(counts, jax.nn.log_softmax(law.logits)) - gammaln(counts + 1)
+    return gammaln(law.total_count + 1.0) + terms.sum(-1)
+
+
+def _zero_inflated(law: Law, value: Array) -> Array:
+    if "gate_logits" in law.arg_constraints:
+        closed, opened = jax.nn.log_sigmoid(law.gate_logits), jax.nn.log_sigmoid(-law.gate_logits)
+    else:
+        closed, opened = jnp.log(law.gate), jnp.log1p(-law.gate)
+    counted = opened + log_density(law.base_dist, value)
+    return jnp.where(value == 0, jnp.logaddexp(closed, counted), counted)
+
+
+def _mixture(law: Law, value: Array) -> Array:
+    if law.event_shape:
+        return law.log_prob(value)
+    if isinstance(law, dist.MixtureSameFamily):
+        components = log_density(law.component_distribution, value[..., None])
+    else:
+        components = jnp.stack([log_density(c, value) for c in law.component_distributions], -1)
+    labels = np.arange(law.mixture_size).reshape(-1, *(1,) * len(law.batch_shape))
+    shares = jnp.moveaxis(log_density(law.mixing_distribution, labels), 0, -1)
+    return jax.nn.logsumexp(shares + components, axis=-1)
+
+
+# Exact types only: a subclass may have a density of its own.
+_Formulas = dict[type, Callable[[Law, Array], Array]]
+# Invalid arguments or values turn these into NaN or minus infinity with no separate check.
+_SELF_CHECKING: _Formulas = {
+    dist.Normal: _normal,
+    dist.MultivariateNormal: _multivariate_normal,
+    dist.Poisson: _poisson,
+    dist.Delta: _delta,
+}
+_EXACT_AT_BOUNDARIES: _Formulas = {
+    dist.BernoulliProbs: _bernoulli,
+    dist.BernoulliLogits: _bernoulli,
+    dist.BinomialProbs: _binomial,
+    dist.BinomialLogits: _binomial,
+    dist.GeometricLogits: _geometric,
+    dist.NegativeBinomialProbs: _negative_binomial,
+    dist.NegativeBinomialLogits: _negative_binomial,
+    dist.CategoricalProbs: _categorical,
+    dist.CategoricalLogits: _categorical,
+    dist.OrderedLogistic: _categorical,
+    dist.MultinomialLogits: _multinomial,
+    dist.ZeroInflatedPoisson: _zero_inflated,
+    dist.discrete.ZeroInflatedProbs: _zero_inflated,
+    dist.discrete.ZeroInflatedLogits: _zero_inflated,
+    dist.MixtureSameFamily: _mixture,
+    dist.MixtureGeneral: _mixture,
+}

@@ -1,0 +1,79 @@
+"""Drawing indices from weights by inverting their cumulative sum."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pgjax.numerics.loops import one_kernel
+from pgjax.numerics.trees import take
+
+_COMPARISONS = 32  # Comparing with this many thresholds is faster than five table look-ups.
+
+
+class Weights(NamedTuple):
+    """N weights, ready to draw from. If their sum is zero or not finite, they are even."""
+
+    log: Array  # (N,), normalised
+    relative: Array  # (N,), with largest entry 1
+    cumulative: Array  # (N,), of `relative`
+    log_total: Array  # (), of the weights as given; not finite if they were replaced
+
+    def draw(self, uniform: Array) -> Array:
+        return search(self.cumulative, uniform)
+
+
+def weights_from(log_weights: Array) -> Weights:
+    log_weights = jnp.where(jnp.isnan(log_weights), jnp.inf, log_weights)
+    top = _largest(log_weights)
+    shifted = jnp.where(jnp.isfinite(top), log_weights - top, 0.0)
+    relative = jnp.exp(shifted)
+    cumulative = cumulate(relative)
+    log_sum = jnp.log(cumulative[-1])
+    return Weights(shifted - log_sum, relative, cumulative, top + log_sum)
+
+
+def cumulate(weights: Array) -> Array:
+    """A cumulative sum in strict order: it never falls, and is flat across zero weights."""
+    if len(weights) <= 16:
+        index = np.arange(len(weights))
+        return jnp.where(index[:, None] <= index, weights[:, None], 0).sum(0)
+
+    def running_total(weights: Array) -> Array:
+        return lax.scan(lambda total, w: (total + w,) * 2, jnp.zeros_like(weights[0]), weights)[1]
+
+    return one_kernel(running_total, weights)
+
+
+def search(cumulative: Array, uniform: Array) -> Array:
+    """For each uniform in (0, 1], the first index whose share of the total reaches it.
+
+    The uniform is scaled by the computed total, so the index is in range and has positive weight.
+    """
+    size = len(cumulative)
+    level = uniform * cumulative[-1]
+    if level.ndim == 0:
+        return (cumulative < level).sum(dtype=jnp.int32)
+    if size <= _COMPARISONS:
+        return (cumulative[:, None] < level).sum(0, dtype=jnp.int32)
+    stride = 1 << ((size - 1) // _COMPARISONS).bit_length()
+    index = jnp.zeros(level.shape, jnp.int32)
+    for end in range(stride, size, stride):
+        index += cumulative[end - 1] < level
+    index *= stride
+    while stride := stride // 2:
+        probe = take(cumulative, jnp.minimum(index + (stride - 1), size - 1))
+        index = jnp.where(probe < level, index + stride, index)
+    return index
+
+
+def _largest(values: Array) -> Array:
+    """The maximum, taken over integers in the same order: a float maximum is not vectorised."""
+    integer = jnp.int64 if values.dtype == jnp.float64 else jnp.int32
+
+    def reorder(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(integer).max, bits)
+
+    top = reorder(lax.bitcast_convert_type(values, integer)).max()
+    return lax.bitcast_convert_type(reorder(top), values.dtype)

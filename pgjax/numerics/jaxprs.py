@@ -1,0 +1,93 @@
+"""A traced function as a list of equations that can be inspected and run in parts."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+
+Environment = dict[Var, Any]
+
+CHEAP_ELEMENTWISE = frozenset(
+    """abs add add_any and ceil clamp convert_element_type copy eq floor ge gt integer_pow is_finite
+    le lt max min mul ne neg not or round select_n shift_left shift_right_arithmetic
+    shift_right_logical sign square stop_gradient sub xor""".split()
+)
+ELEMENTWISE = CHEAP_ELEMENTWISE | frozenset(
+    """acos asin atan atan2 cos cosh digamma div erf erf_inv erfc exp exp2 expm1 lgamma log log1p
+    logistic pow rem rsqrt sin sinh sqrt tan tanh""".split()
+)
+
+
+class Graph(NamedTuple):
+    """The equations that a function's outputs need, in order."""
+
+    equations: list[JaxprEqn]
+    constants: Environment
+    inputs: list[list[Var]]  # one list of leaves per argument
+    outputs: list[Any]  # variables or literals
+    shapes: Any  # the function's result, with a shape and dtype for each leaf
+
+
+def trace(function: Callable[..., Any], *args: Any) -> Graph:
+    """Trace `function` at arrays or `ShapeDtypeStruct`s."""
+    # A fresh lambda keeps JAX from reusing a trace whose closure has since changed.
+    closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
+    jaxpr = closed.jaxpr
+    leaves = iter(jaxpr.invars)
+    inputs = [[next(leaves) for _ in jax.tree.leaves(arg)] for arg in args]
+    constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    outputs = list(jaxpr.outvars)
+    return Graph(needed_for(outputs, jaxpr.eqns), constants, inputs, outputs, shapes)
+
+
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def read(environment: Environment, atom: Any) -> Any:
+    return atom.val if isinstance(atom, Literal) else environment[atom]
+
+
+def needed_for(atoms: Iterable[Any], equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """Keep the equations that `atoms` depend on, and those with side effects."""
+    wanted, kept = set(variables(atoms)), []
+    for equation in reversed(equations):
+        if equation.effects or wanted.intersection(equation.outvars):
+            wanted.update(variables(equation.invars))
+            kept.append(equation)
+    return kept[::-1]
+
+
+def downstream(sources: Iterable[Var], equations: Sequence[JaxprEqn]) -> set[Var]:
+    """Return `sources` and every variable that is computed from them."""
+    reached = set(sources)
+    for equation in equations:
+        if reached.intersection(variables(equation.invars)):
+            reached.update(equation.outvars)
+    return reached
+
+
+def apply(equation: JaxprEqn, operands: Sequence[Any], **changed: Any) -> list[Any]:
+    """Run one equation, with some of its parameters `changed`."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changed))
+    return list(result) if primitive.multiple_results else [result]
+
+
+def run(equations: Sequence[JaxprEqn], environment: Environment) -> Environment:
+    """Return `environment` extended by the results of `equations`."""
+    environment = dict(environment)
+    for equation in equations:
+        results = apply(equation, [read(environment, atom) for atom in equation.invars])
+        environment.update(zip(equation.outvars, results, strict=True))
+    return environment
+
+
+def nested(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Yield each equation and all those inside its calls, loops and branches."""
+    for equation in equations:
+        yield equation
+        for jaxpr in jaxprs_in_params(equation.params):
+            yield from nested(jaxpr.eqns)

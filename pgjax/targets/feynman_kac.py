@@ -1,0 +1,95 @@
+"""The one interface between models and kernels (Chopin and Papaspiliopoulos, 2020)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import jax
+from jax import Array
+
+from pgjax.numerics.loops import scan
+from pgjax.numerics.noise import Source
+from pgjax.numerics.trees import Tree, delay
+
+if TYPE_CHECKING:
+    from pgjax.targets.model import ModelTarget
+
+Theta = dict[str, Array]
+
+
+class Steps(ABC):
+    """A target at one θ, written for one particle at one time.
+
+    A particle is a *draw*. Its *carry* is all that later steps need of its history, and follows
+    from its parent's carry and the draw. A *row* is what is known of one time in advance.
+    """
+
+    start: Tree  # the carry before time 0
+    rows: Tree  # with leading axis T
+    recall: Callable[[Tree], Tree] | None  # the carry from the draw alone, if that suffices
+
+    @abstractmethod
+    def noise(self, source: Source, shape: tuple[int, ...]) -> Tree:
+        """Noise for `propose`, with leading axes `shape`."""
+
+    @abstractmethod
+    def propose(self, carry: Tree, row: Tree, noise: Tree) -> Tree:
+        """A draw from the proposal M."""
+
+    @abstractmethod
+    def advance(self, carry: Tree, row: Tree, draw: Tree) -> Tree:
+        """The carry after `draw`."""
+
+    @abstractmethod
+    def log_potential(self, carry: Tree, row: Tree, draw: Tree) -> Array:
+        """log G, the incremental weight."""
+
+    @abstractmethod
+    def log_link(self, carry: Tree, row: Tree, draw: Tree) -> Array:
+        """log M·G, less any term that does not depend on `carry`."""
+
+    def history(self, carry: Tree, rows: Tree, draws: Tree) -> Tree:
+        """The carry before each of a run of `draws`, the first being `carry`."""
+        if self.recall is not None:
+            return delay(carry, jax.vmap(self.recall)(draws))
+        return scan(lambda c, row: (self.advance(c, *row), c), carry, (rows, draws), fuse=False)[1]
+
+
+class FeynmanKac(ABC):
+    """The joint posterior of θ and a path, as proposals and potentials. Subclasses are pytrees."""
+
+    @property
+    def length(self) -> int:
+        """T, the number of times."""
+        return self.model.layout.length
+
+    @property
+    def memory(self) -> int | None:
+        """How many later steps a draw affects, other than through later draws; None if all."""
+        return self.model.layout.memory
+
+    @abstractmethod
+    def at(self, theta: Theta) -> Steps:
+        """The proposals and potentials at `theta`."""
+
+    @property
+    @abstractmethod
+    def model(self) -> "ModelTarget":
+        """The joint density that these proposals and potentials multiply to."""
+
+    def log_terms(self, theta: Theta, path: Tree) -> Array:
+        """Each time's term of log p(path, y | θ), with shape (T,)."""
+        return self.model.log_terms(theta, path)
+
+    def checked(self, theta: Theta, path: Tree | None) -> tuple[Theta, Tree]:
+        """`theta` and `path` as arrays of the right types; an error if they do not fit."""
+        return self.model.checked(theta, path)
+
+    def log_density(self, theta: Theta, path: Tree) -> Array:
+        """log p(θ, path, y)."""
+        return _log_density(self, *self.checked(theta, path))
+
+
+@jax.jit
+def _log_density(target: FeynmanKac, theta: Theta, path: Tree) -> Array:
+    return target.model.log_prior(theta) + target.log_terms(theta, path).sum()

@@ -1,0 +1,270 @@
+"""The static facts about a program, found by tracing it once."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from pgjax.laws.coordinates import gaussian_form, natural_chart
+from pgjax.laws.density import inseparable_axes
+from pgjax.laws.draws import Demand, Sampler
+from pgjax.laws.validity import Law, core
+from pgjax.numerics import jaxprs, trees
+from pgjax.numerics.trees import Tree
+from pgjax.targets.memory import memory_of
+from pgjax.targets.program import Program, Proposal, Recursion, Step
+from pgjax.targets.sites import Sites, total_log_density
+
+
+class Parameter(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+    discrete: bool
+
+
+class Stage(NamedTuple):
+    """Time 0, or any later time."""
+
+    slots: dict[str, int]  # for each latent site, its leaf of a draw
+    carried: dict[int, str]  # the leaves of the carry that are a site's value
+    demand: Demand
+    size: int | None  # of the Gaussian form; None if a site has none
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    length: int
+    parameters: dict[str, Parameter]
+    draw: Tree  # the shape and dtype of each leaf
+    carry: Tree
+    first: Stage
+    later: Stage
+    markov: bool  # the draw is the carry
+    memory: int | None
+    random_leaves: tuple[int, ...]  # the real leaves of the carry that depend on a draw
+    observation_reads_parent: bool
+    inseparable: dict[str, int]  # for each observed site, the axes that cannot be partly missing
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(*map(max, self.first.demand, self.later.demand))
+
+    @property
+    def gaussian_size(self) -> int:
+        """The number of real coordinates in a draw; 0 if some part has no Gaussian form."""
+        sizes = self.first.size, self.later.size
+        return 0 if None in sizes else max(size or 0 for size in sizes)
+
+    def checked_parameters(self, values: Any, source: str) -> dict[str, Array]:
+        """Some or all of θ as arrays of the right types; `source` names them in errors."""
+        if not isinstance(values, Mapping):
+            raise TypeError(f"{source} must be a dict of parameters, not {type(values).__name__}.")
+        checked = {}
+        for name, value in values.items():
+            if name not in self.parameters:
+                raise ValueError(
+                    f"{source} has {name!r}, which is not a sampled parameter; those are "
+                    f"{list(self.parameters)}. Remove it, or give it a distribution in the prior."
+                )
+            shape, dtype, discrete = self.parameters[name]
+            concrete = not isinstance(value, jax.core.Tracer)
+            if discrete and concrete and np.any(np.asarray(value) % 1):
+                raise ValueError(f"{source} has {value} for {name!r}. Give a whole number.")
+            checked[name] = jnp.asarray(value, dtype)
+            if checked[name].shape != shape:
+                raise ValueError(
+                    f"{source} has shape {checked[name].shape} for {name!r}, but its prior has "
+                    f"shape {shape}. Make the shapes equal."
+                )
+        return checked
+
+    def checked_path(self, path: Tree) -> Tree:
+        if path is None:
+            return None
+        path = jax.tree.map(jnp.asarray, path, is_leaf=lambda node: isinstance(node, list))
+        found = jax.tree.map(lambda a: a.shape, path)
+        wanted = jax.tree.map(lambda s: (self.length, *s.shape), self.draw)
+        if found != wanted:
+            raise ValueError(
+                f"The path has shape {found}, but this model and series need shape {wanted}."
+            )
+        return trees.cast(path, self.draw)
+
+
+def layout_of(program: Program, data: Tree) -> Layout:
+    leaves, structure = jax.tree.flatten(data)
+    shapes = tuple(ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+    return _layout(program, structure, shapes, jnp.result_type(float))
+
+
+def placeholder(law: Law) -> Array:
+    """A traced value of the shape and dtype of a draw."""
+    dtype = int if getattr(core(law).support, "is_discrete", False) else float
+    if hasattr(core(law), "v"):
+        dtype = jnp.result_type(core(law).v)
+    return jnp.zeros(law.shape(), dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(program: Program, structure: Any, shapes: tuple[Any, ...], precision: Any) -> Layout:
+    found: list[Layout] = []
+
+    def inspect(data: Tree) -> None:
+        head = Sites(lambda name, law: placeholder(law))
+        recursion = head.run(program, data)
+        parameters = {
+            name: Parameter(site.value.shape, site.value.dtype, site.value.dtype != precision)
+            for name, site in head.latent.items()
+        }
+        found.append(_inspect_steps(program, recursion, parameters))
+
+    jax.eval_shape(inspect, jax.tree.unflatten(structure, shapes))
+    return found[0]
+
+
+class _Visit(NamedTuple):
+    sites: dict[str, ShapeDtypeStruct]
+    carry: Tree
+    stage: Stage
+
+
+def _visit(
+    program: Program, step: Step, proposal: Proposal | None, carry: Tree, row: Tree
+) -> _Visit:
+    sites = Sites(lambda name, law: placeholder(law), keep_point_masses=program.keep_point_masses)
+    new_carry, _ = sites.run(step, carry, row)
+    laws = {name: site.law for name, site in sites.latent.items()}
+    alternatives = [laws] + ([sites.run(proposal, carry, row)[0]] if proposal else [])
+    demands = []
+    for alternative in alternatives:
+        sampler = Sampler()
+        for name, law in laws.items():
+            _check_proposal(name, law, alternative)
+            sampler(alternative[name])
+        demands.append(sampler.demand)
+    size = None
+    if all(gaussian_form(law) is not None for law in laws.values()):
+        size = sum(math.prod(natural_chart(law).shape(law)) for law in laws.values())
+    carried = {
+        index: name
+        for index, leaf in enumerate(jax.tree.leaves(new_carry))
+        for name, site in sites.latent.items()
+        if leaf is site.value
+    }
+    stage = Stage({}, carried, Demand(*map(max, zip(*demands, strict=True))), size)
+    return _Visit(_shapes({n: s.value for n, s in sites.latent.items()}), _shapes(new_carry), stage)
+
+
+def _check_proposal(name: str, law: Law, proposed: dict[str, Law]) -> None:
+    if name not in proposed:
+        raise ValueError(
+            f"The proposal has distributions for {sorted(proposed)}, but none for {name!r}. "
+            "Return one for each part of the state, under the same names."
+        )
+    if proposed[name].shape() != law.shape():
+        raise ValueError(
+            f"The proposal for {name!r} has shape {proposed[name].shape()}, but the state has "
+            f"shape {law.shape()}. Make the shapes equal."
+        )
+    if placeholder(proposed[name]).dtype != placeholder(law).dtype:
+        raise ValueError(f"Either {name!r} or its proposal is discrete, but not both. Match them.")
+
+
+def _shapes(tree: Tree) -> Tree:
+    return jax.tree.map(lambda a: ShapeDtypeStruct(jnp.shape(a), jnp.result_type(a)), tree)
+
+
+def _common(first: Tree, later: Tree) -> Tree:
+    before, after = (jax.tree.map(lambda s: s.shape, tree) for tree in (first, later))
+    if before != after:
+        raise ValueError(
+            f"The state starts with shape {before}, but a transition gives it shape {after}. "
+            "Nothing is broadcast: make the two equal, for example with .expand(shape)."
+        )
+    return jax.tree.map(
+        lambda a, b: ShapeDtypeStruct(a.shape, jnp.result_type(a.dtype, b.dtype)), first, later
+    )
+
+
+def _inspect_steps(
+    program: Program, recursion: Recursion, parameters: dict[str, Parameter]
+) -> Layout:
+    row = trees.take(recursion.rows, 0)
+    first = None
+    if recursion.first is not None:
+        first = _visit(program, recursion.first, recursion.first_proposal, None, row)
+    carry = first.carry if first else _shapes(recursion.start)
+    later = _visit(program, recursion.step, recursion.proposal, trees.zeros(carry), row)
+    first, carry = first or later, _common(carry, later.carry)
+    carry_leaves = jax.tree.leaves(carry)
+
+    markov = all(
+        len(visit.stage.carried) == len(carry_leaves) == len(visit.sites)
+        and set(visit.stage.carried.values()) == set(visit.sites)
+        for visit in (first, later)
+    )
+    if markov:
+        draw = carry
+        slots = [{name: i for i, name in v.stage.carried.items()} for v in (first, later)]
+    else:
+        draw = first.sites | later.sites
+        for name in first.sites.keys() & later.sites.keys():
+            draw[name] = _common(first.sites[name], later.sites[name])
+        slots = [{name: sorted(draw).index(name) for name in v.sites} for v in (first, later)]
+    if not jax.tree.leaves(draw):
+        raise ValueError(
+            "The model has no hidden state: no step draws anything. Use NUTS for such a model."
+        )
+
+    inseparable = {}
+
+    def step(carry: Tree, draw: Tree) -> tuple[Tree, Array]:
+        leaves = jax.tree.leaves(draw)
+        keep = program.keep_point_masses
+        sites = Sites(lambda name, law: leaves[slots[1][name]], keep_point_masses=keep)
+        new_carry, _ = sites.run(recursion.step, carry, row)
+        if recursion.observe is not None:
+            sites.run(recursion.observe, new_carry, row)
+        inseparable.update({site.name: inseparable_axes(site.law) for site in sites.observed})
+        return new_carry, total_log_density(sites.observed)
+
+    graph = jaxprs.trace(step, carry, draw)
+    seeded = [recursion.first is not None and bool(first.sites)] * len(carry_leaves)
+    random = _random_leaves(graph, seeded)
+    sources = [var for var, flag in zip(graph.inputs[0], random, strict=True) if flag]
+    reached = jaxprs.downstream(sources, graph.equations)
+    real = [np.issubdtype(leaf.dtype, np.floating) for leaf in carry_leaves]
+    return Layout(
+        trees.length(recursion.rows),
+        parameters,
+        draw,
+        carry,
+        first.stage._replace(slots=slots[0]),
+        later.stage._replace(slots=slots[1]),
+        markov,
+        memory=1 if markov else memory_of(graph, seeded),
+        random_leaves=tuple(i for i, flag in enumerate(random) if flag and real[i]),
+        observation_reads_parent=not reached.isdisjoint(jaxprs.variables(graph.outputs[-1:])),
+        inseparable=inseparable,
+    )
+
+
+def _random_leaves(graph: jaxprs.Graph, random: list[bool]) -> list[bool]:
+    """Which leaves of the carry come to depend on a draw, given those that do from the start."""
+    carry, draw = graph.inputs
+    while True:
+        sources = [var for var, flag in zip(carry, random, strict=True) if flag]
+        reached = jaxprs.downstream(sources + draw, graph.equations)
+        grown = [
+            flag or not reached.isdisjoint(jaxprs.variables([atom]))
+            for flag, atom in zip(random, graph.outputs, strict=False)
+        ]
+        if grown == random:
+            return random
+        random = grown

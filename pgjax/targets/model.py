@@ -1,0 +1,227 @@
+"""The Feynman-Kac target of a program and its data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pgjax.laws.density import log_density
+from pgjax.laws.draws import Noise, Sampler
+from pgjax.laws.validity import Law, can_draw
+from pgjax.numerics import trees
+from pgjax.numerics.noise import Source
+from pgjax.numerics.trees import Tree
+from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
+from pgjax.targets.layout import Layout, Stage, layout_of
+from pgjax.targets.program import Program, Proposal, Recursion, Step
+from pgjax.targets.sites import Choose, Site, Sites, total_log_density
+
+
+class Row(NamedTuple):
+    is_first: Array
+    given: Tree
+
+
+class Phase(NamedTuple):
+    """The functions and layout of time 0, or of any later time."""
+
+    step: Step
+    proposal: Proposal | None
+    stage: Stage
+
+
+class Visit(NamedTuple):
+    """One pass through a step."""
+
+    sites: Sites
+    carry: Tree
+    report: Tree
+
+
+class ModelSteps(Steps):
+    """Proposes from the model's proposal, else its transition."""
+
+    def __init__(self, program: Program, layout: Layout, recursion: Recursion) -> None:
+        self._keep_point_masses, self.layout = program.keep_point_masses, layout
+        self._observe = recursion.observe
+        self.later = self.first = Phase(recursion.step, recursion.proposal, layout.later)
+        if recursion.first is None:
+            self.start = trees.cast(recursion.start, layout.carry)
+        else:
+            self.first = Phase(recursion.first, recursion.first_proposal, layout.first)
+            # Ones, unlike zeros, are safe in the logarithms and divisions of an unused transition.
+            self.start = jax.tree.map(lambda s: jnp.ones(s.shape, s.dtype), layout.carry)
+        self.rows = Row(jnp.arange(trees.length(recursion.rows)) == 0, recursion.rows)
+        self.recall = (lambda draw: draw) if layout.markov else None
+
+    def either(self, row: Row, compute: Callable[[Phase], Tree]) -> Tree:
+        """Compute for both phases and select: one loop for all times compiles much faster."""
+        if self.first is self.later:
+            return compute(self.later)
+        return trees.select(row.is_first, compute(self.first), compute(self.later))
+
+    def visit(self, phase: Phase, carry: Tree, row: Row, choose: Choose) -> Visit:
+        sites = Sites(choose, keep_point_masses=self._keep_point_masses)
+        new_carry, report = sites.run(phase.step, carry, row.given)
+        return Visit(sites, trees.cast(new_carry, self.layout.carry), report)
+
+    def replay(self, phase: Phase, carry: Tree, row: Row, draw: Tree) -> Visit:
+        leaves = jax.tree.leaves(draw)
+        return self.visit(phase, carry, row, lambda name, _: leaves[phase.stage.slots[name]])
+
+    def pack(self, phase: Phase, sites: Sites) -> Tree:
+        """The draw that holds the values of `sites`; leaves of the other phase are zero."""
+        leaves, structure = jax.tree.flatten(trees.zeros(self.layout.draw))
+        for name, slot in phase.stage.slots.items():
+            leaves[slot] = jnp.asarray(sites.latent[name].value, leaves[slot].dtype)
+        return jax.tree.unflatten(structure, leaves)
+
+    def observations(self, new_carry: Tree, row: Row) -> list[Site]:
+        """The observed sites that follow either phase."""
+        sites = Sites(_no_latents)
+        if self._observe is not None:
+            sites.run(self._observe, new_carry, row.given)
+        return sites.observed
+
+    def noise(self, source: Source, shape: tuple[int, ...]) -> Noise:
+        return self.layout.demand.supply(source, shape)
+
+    def propose(self, carry: Tree, row: Row, noise: Noise) -> Tree:
+        def draw(phase: Phase) -> Tree:
+            own, guided = Sampler(noise), Sampler(noise)
+            proposed, use = self._proposal(phase, carry, row)
+
+            def choose(name: str, law: Law) -> Array:
+                return jnp.where(use, guided(proposed[name]), own(law)) if proposed else own(law)
+
+            return self.pack(phase, self.visit(phase, carry, row, choose).sites)
+
+        if self.layout.first.demand.keys and self.first is not self.later:
+            return lax.cond(row.is_first, lambda: draw(self.first), lambda: draw(self.later))
+        return self.either(row, draw)
+
+    def advance(self, carry: Tree, row: Row, draw: Tree) -> Tree:
+        if self.layout.markov:
+            return draw
+        return self.either(row, lambda phase: self.replay(phase, carry, row, draw).carry)
+
+    def log_potential(self, carry: Tree, row: Row, draw: Tree) -> Array:
+        def log_ratio(phase: Phase) -> Array:
+            sites = self.replay(phase, carry, row, draw).sites
+            latent = sites.latent.values()
+            proper = jnp.asarray(True)
+            for site in latent:
+                proper &= can_draw(site.law, site.value)
+            ratio = jnp.where(proper, 0.0, -jnp.inf)
+            proposed, use = self._proposal(phase, carry, row)
+            if proposed:
+                log_q = sum(log_density(proposed[s.name], s.value).sum() for s in latent)
+                guided = jnp.where(log_q == -jnp.inf, log_q, total_log_density(latent) - log_q)
+                ratio = jnp.where(use, guided, ratio)
+            return add_logs(ratio, total_log_density(sites.observed))
+
+        return add_logs(self.either(row, log_ratio), self._log_observation(carry, row, draw))
+
+    def log_joint(self, carry: Tree, row: Row, draw: Tree) -> Array:
+        """The model's own log density of this step: transition and observations."""
+        step = self.either(row, lambda phase: self.log_step(phase, carry, row, draw))
+        return add_logs(step, self._log_observation(carry, row, draw))
+
+    def log_link(self, carry: Tree, row: Row, draw: Tree) -> Array:
+        if self.layout.observation_reads_parent:
+            return self.log_joint(carry, row, draw)
+        if self.first is self.later:
+            return total_log_density(self.replay(self.later, carry, row, draw).sites.latent.values())
+        return jnp.where(row.is_first, 0.0, self.log_step(self.later, carry, row, draw))
+
+    def log_step(self, phase: Phase, carry: Tree, row: Row, draw: Tree) -> Array:
+        sites = self.replay(phase, carry, row, draw).sites
+        return add_logs(total_log_density(sites.latent.values()), total_log_density(sites.observed))
+
+    def log_terms(self, path: Tree) -> Array:
+        inputs = self.history(self.start, self.rows, path), self.rows, path
+        # Each phase sees only its own rows here, as an unused one could put NaN in a gradient.
+        head = self.log_step(self.first, *trees.take(inputs, 0))
+        rest = jax.vmap(lambda *step: self.log_step(self.later, *step))(
+            *jax.tree.map(lambda a: a[1:], inputs)
+        )
+        return add_logs(jnp.append(head, rest), jax.vmap(self._log_observation)(*inputs))
+
+    def reports(self, path: Tree) -> Tree:
+        """What the steps return for the user, at each time."""
+        if self.layout.markov and self.first is not self.later:
+            return path
+
+        def report(carry: Tree, row: Row, draw: Tree) -> Tree:
+            return self.either(row, lambda phase: self.replay(phase, carry, row, draw).report)
+
+        return jax.vmap(report)(self.history(self.start, self.rows, path), self.rows, path)
+
+    def _log_observation(self, carry: Tree, row: Row, draw: Tree) -> Array:
+        if self._observe is None:
+            return jnp.zeros(())
+        return total_log_density(self.observations(self.advance(carry, row, draw), row))
+
+    def _proposal(self, phase: Phase, carry: Tree, row: Row) -> tuple[dict[str, Law], Any]:
+        if phase.proposal is None:
+            return {}, False
+        return Sites(_no_latents).run(phase.proposal, carry, row.given)
+
+
+def add_logs(cause: Array, effect: Array) -> Array:
+    """Add log densities; what follows from an impossible draw does not matter, even if NaN."""
+    return jnp.where(cause == -jnp.inf, cause, cause + effect)
+
+
+def _no_latents(name: str, law: Law) -> Array:
+    raise ValueError(
+        f"An observation or proposal function draws {name!r}. It must only return a distribution: "
+        "draw hidden quantities in the transition."
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class ModelTarget(FeynmanKac):
+    data: Tree
+    program: Program = field(metadata={"static": True})
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.program, self.data)
+
+    @property
+    def model(self) -> "ModelTarget":
+        return self
+
+    def blank_path(self) -> Tree:
+        return trees.repeat(trees.zeros(self.layout.draw), self.length)
+
+    def head(self, choose: Choose) -> tuple[Sites, Recursion]:
+        """Run the part of the model that draws θ."""
+        sites = Sites(choose)
+        return sites, sites.run(self.program, self.data)
+
+    def at(self, theta: Theta) -> ModelSteps:
+        return ModelSteps(self.program, self.layout, self.head(lambda name, _: theta[name])[1])
+
+    def log_prior(self, theta: Theta) -> Array:
+        """The terms of the log density that do not involve the path."""
+        return self.head(lambda name, _: theta[name])[0].log_density()
+
+    def log_terms(self, theta: Theta, path: Tree) -> Array:
+        return self.at(theta).log_terms(path)
+
+    def update_arguments(self, theta: Theta) -> tuple[Theta, Tree, Tree]:
+        """θ with its fixed and deterministic values, the observations and the inputs."""
+        sites, recursion = self.head(lambda name, _: theta[name])
+        return theta | sites.deterministic | (recursion.fixed or {}), *self.program.given(self.data)
+
+    def checked(self, theta: Theta, path: Tree | None) -> tuple[Theta, Tree]:
+        layout = self.layout
+        if missing := sorted(layout.parameters.keys() - theta.keys()):
+            raise ValueError(f"theta has no value for {missing}. Give one for each parameter.")
+        return layout.checked_parameters(theta, "theta"), layout.checked_path(path)

@@ -1,0 +1,46 @@
+"""What a front end hands over: a model as functions that call `numpyro.sample`."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from jax import Array
+
+from pgjax.laws.validity import Law
+from pgjax.numerics.trees import Tree
+
+Step = Callable[[Tree, Tree], tuple[Tree, Tree]]  # (carry, row) -> (carry, what to report)
+Proposal = Callable[[Tree, Tree], tuple[dict[str, Law], Array | bool]]  # laws by site; use them?
+
+
+class Recursion(NamedTuple):
+    """A model's steps at one θ."""
+
+    rows: Tree
+    step: Step
+    start: Tree = None  # the carry before time 0, unless `first` makes one from nothing
+    first: Step | None = None  # time 0, if it differs from the others
+    observe: Callable[[Tree, Tree], None] | None = None  # further observed sites, given the new carry
+    proposal: Proposal | None = None
+    first_proposal: Proposal | None = None
+    fixed: dict[str, Array] | None = None  # parameters that are not sampled
+
+
+class Program(Protocol):
+    """Hashable, because it is static under `jit`; arrays belong in `data`."""
+
+    @property
+    def keep_point_masses(self) -> bool:
+        """Whether a point mass counts as a draw, stored in the path."""
+        ...
+
+    def __call__(self, data: Tree) -> Recursion:
+        """Draw θ with `numpyro.sample`, and return the steps that follow from it."""
+        ...
+
+    def given(self, data: Tree) -> tuple[Tree, Tree]:
+        """The observations and the inputs, for a user's update."""
+        ...
+
+    def describe_time(self, index: int) -> str:
+        """A step of the path, in the user's terms."""
+        ...

@@ -1,0 +1,103 @@
+"""Running a user's function while deciding the value of each of its `numpyro.sample` sites."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from jax.extend.core import get_opaque_trace_state
+from numpyro.primitives import Messenger
+
+from pgjax.laws.density import log_density
+from pgjax.laws.validity import Law, core
+
+Choose = Callable[[str, Law], Array]
+
+
+class Site(NamedTuple):
+    name: str
+    law: Law
+    value: Array
+    present: Array | None = None  # which elements of an observation are not missing
+    power: Any = None  # from `handlers.scale`
+
+    def log_densities(self) -> Array:
+        terms = log_density(self.law, self.value, self.present)
+        return terms if self.power is None else terms * self.power
+
+
+def total_log_density(sites: Iterable[Site]) -> Array:
+    return sum((site.log_densities().sum() for site in sites), jnp.zeros(()))
+
+
+class Sites(Messenger):
+    """A handler that records sites and asks `choose` for each latent value.
+
+    A point mass is latent only if `keep_point_masses`; otherwise it is computed, so that it
+    follows its arguments when they move.
+    """
+
+    def __init__(self, choose: Choose, *, keep_point_masses: bool = False) -> None:
+        super().__init__()
+        self._choose, self._keep_point_masses = choose, keep_point_masses
+        self.latent: dict[str, Site] = {}
+        self.observed: list[Site] = []
+        self.deterministic: dict[str, Array] = {}
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._trace_state = get_opaque_trace_state()
+        # NumPyro's own validation rejects valid boundary values; `laws.validity` replaces it.
+        with numpyro.validation_enabled(False), self:
+            return function(*args)
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        msg["stop"] = True
+        kind, name = msg["type"], msg.get("name")
+        if kind in ("sample", "deterministic") and get_opaque_trace_state() != self._trace_state:
+            raise ValueError(
+                f"Site {name!r} is inside a JAX loop, branch, vmap or jit, where pgjax cannot give "
+                "each pass its own value. Use a Python loop, or a distribution with a batch shape."
+            )
+        if kind == "sample":
+            self._sample(msg)
+        elif kind == "deterministic":
+            self.deterministic[msg["name"]] = jnp.asarray(msg["value"])
+        elif kind == "plate" and msg["args"][1] not in (None, msg["args"][0]):
+            raise ValueError(f"Plate {name!r} subsamples, which is not exact. Remove subsample_size.")
+        elif kind == "prng_key":
+            raise ValueError(
+                "The model draws from numpyro.prng_key(), so its density is unknown. "
+                "Draw with numpyro.sample instead."
+            )
+        elif kind == "control_flow":
+            raise ValueError(
+                "NumPyro's scan or cond is called inside a step or a prior. "
+                "Use a Python loop with a new site name for each pass, or jnp.where."
+            )
+
+    def _sample(self, msg: dict[str, Any]) -> None:
+        name, law = msg["name"], msg["fn"]
+        if shape := msg["kwargs"].get("sample_shape"):
+            law = law.expand_by(shape)
+        if msg["value"] is not None:
+            present = msg["infer"].get("present")
+            self.observed.append(Site(name, law, jnp.asarray(msg["value"]), present, msg["scale"]))
+            return
+        if name in self.latent:
+            raise ValueError(f"Site {name!r} is drawn twice. Give each draw its own name.")
+        if msg["scale"] is not None:
+            raise ValueError(
+                f"Latent site {name!r} is under handlers.scale, so it has no distribution to draw "
+                "from. Apply the scale to the observed sites alone."
+            )
+        if isinstance(core(law), dist.Delta) and not self._keep_point_masses:
+            msg["value"] = self.deterministic[name] = jnp.broadcast_to(core(law).v, law.shape())
+            self.observed.append(Site(name, dist.Unit(core(law).log_density), jnp.zeros(0)))
+            return
+        msg["value"] = self._choose(name, law)
+        self.latent[name] = Site(name, law, msg["value"])
+
+    def log_density(self) -> Array:
+        return total_log_density([*self.latent.values(), *self.observed])
