@@ -41,7 +41,11 @@ def _numeric(data: Any, name: str) -> np.ndarray:
     cells = np.asarray(data, object) if array.dtype.kind in "US" else array.astype(object)
     cells[pd.isna(cells)] = np.nan
     for position, cell in np.ndenumerate(cells):
-        if array.dtype.kind in "mM" or isinstance(cell, str | bytes) or not hasattr(cell, "__float__"):
+        if (
+            array.dtype.kind in "mM"
+            or isinstance(cell, str | bytes)
+            or not hasattr(cell, "__float__")
+        ):
             raise TypeError(
                 f"{name} holds {array[position]!r} in row {(*position, 0)[0]}, which is not a number. "
                 "Convert the column to numbers, with NaN for gaps, and put dates in the index."
@@ -62,6 +66,17 @@ def common_length(y: Tree, inputs: Tree) -> int:
     return next(iter(lengths.values()))
 
 
+def time_labels(y: Any, length: int) -> Any:
+    """The index of `y` if it has one, else 0, 1, ..."""
+    if isinstance(y, Mapping):
+        y = next(iter(y.values()))
+    if isinstance(y, xr.DataArray):
+        y = y.get_index(y.dims[0]).to_series()
+    if isinstance(y, pd.Series | pd.DataFrame) and not isinstance(y.index, pd.MultiIndex):
+        return y.index.rename("time")
+    return np.arange(length)
+
+
 def concrete_leaves(tree: Tree) -> list[np.ndarray]:
     return [np.asarray(a) for a in jax.tree.leaves(tree) if not isinstance(a, jax.core.Tracer)]
 
@@ -74,7 +89,8 @@ def first_row(flags: np.ndarray) -> int | None:
 
 def may_have_gaps(y: Tree) -> bool:
     return any(
-        jnp.issubdtype(a.dtype, jnp.floating) and (isinstance(a, jax.core.Tracer) or np.isnan(a).any())
+        jnp.issubdtype(a.dtype, jnp.floating)
+        and (isinstance(a, jax.core.Tracer) or np.isnan(a).any())
         for a in jax.tree.leaves(y)
     )
 

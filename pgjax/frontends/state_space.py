@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -57,9 +57,13 @@ class StateSpaceModel:
     def __post_init__(self) -> None:
         check_count("lags", self.lags, 0)
         if isinstance(self.prior, Mapping):
-            object.__setattr__(self, "prior", {n: _prior_entry(n, v) for n, v in self.prior.items()})
+            object.__setattr__(
+                self, "prior", {n: _prior_entry(n, v) for n, v in self.prior.items()}
+            )
         elif isinstance(self.prior, dist.Distribution) or not callable(self.prior):
-            raise TypeError("prior must be a dict of distributions and numbers, or a NumPyro model.")
+            raise TypeError(
+                "prior must be a dict of distributions and numbers, or a NumPyro model."
+            )
         for role, positional in _ARGUMENTS.items():
             function = getattr(self, role)
             if function is not None or "proposal" not in role:
@@ -150,7 +154,9 @@ def _check_values(model: StateSpaceModel, y: Tree, inputs: Tree) -> None:
         raise ValueError(f"y has {length} rows, and lags={model.lags} uses them all. Give more.")
     for array in arrays.concrete_leaves(y):
         if (row := arrays.first_row(np.isinf(array))) is not None:
-            raise ValueError(f"y is infinite in row {row}. Correct it, or mark it missing with NaN.")
+            raise ValueError(
+                f"y is infinite in row {row}. Correct it, or mark it missing with NaN."
+            )
     if jnp.result_type(float) == jnp.float32 and arrays.needs_double_precision((y, inputs)):
         raise ValueError(
             "These data would lose digits that matter in 32-bit floats. Call "
@@ -218,6 +224,9 @@ class _Program:
     def given(self, data: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
         return data
 
+    def hides_point_masses(self, data: tuple[Tree, Tree]) -> bool:
+        return layout_of(replace(self, keep_point_masses=True), data).markov
+
     def describe_time(self, index: int) -> str:
         return f"time {index + self.model.lags}"
 
@@ -228,7 +237,9 @@ class _Program:
             sites = handlers.trace(prior).get_trace().values()
             kept = [s for s in sites if s["type"] != "plate" and not s.get("is_observed")]
             return {site["name"]: site["value"] for site in kept}, {}
-        fixed = {n: jnp.asarray(v) for n, v in prior.items() if not isinstance(v, dist.Distribution)}
+        fixed = {
+            n: jnp.asarray(v) for n, v in prior.items() if not isinstance(v, dist.Distribution)
+        }
         drawn = {n: numpyro.sample(n, v) for n, v in prior.items() if n not in fixed}
         return fixed | drawn, fixed
 
@@ -286,7 +297,9 @@ def _state(role: str, returned: Any, name: str = STATE) -> Tree:
     if isinstance(returned, dist.Distribution):
         return numpyro.sample(name, returned)
     leaves = jax.tree.leaves(returned, is_leaf=lambda node: isinstance(node, dist.Distribution))
-    if not leaves or not all(isinstance(a, jax.Array | np.ndarray | np.number | int | float) for a in leaves):
+    if not leaves or not all(
+        isinstance(a, jax.Array | np.ndarray | np.number | int | float) for a in leaves
+    ):
         raise TypeError(
             f"{role} must return a NumPyro distribution, a dict of them, or the state that it drew "
             f"with numpyro.sample, not {type(returned).__name__}."

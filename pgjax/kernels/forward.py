@@ -17,7 +17,7 @@ from pgjax.numerics.categorical import Weights, weights_from
 from pgjax.numerics.loops import scan
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import Tree
-from pgjax.targets.feynman_kac import FeynmanKac, Steps
+from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
 
 
 @partial(jax.jit, static_argnames=("ancestor_sampling", "resampling"))
@@ -36,32 +36,32 @@ def cpf_step(
     (Lindsten, Jordan and Schön, 2014). The result holds the new particle system and its status.
     """
     state = checked(target, state)
-    steps = target.at(state.theta)
-    return conditional_filter(key, target, steps, state, ancestor_sampling, resampling)
+    memory = bounded_memory(target) if ancestor_sampling else 0
+    impossible = impossible_times(target, state.theta, state.path)
+    return conditional_filter(key, target.at(state.theta), state, impossible, resampling, memory)
 
 
 def checked(target: FeynmanKac, state: PGState) -> PGState:
-    theta, path = target.checked(state.theta, state.path)
+    theta, path = target.model.checked(state.theta, state.path)
     chex.assert_shape(state.lineage, (target.length,), exception_type=ValueError)
     return state._replace(theta=theta, path=path, lineage=jnp.asarray(state.lineage, jnp.int32))
 
 
+def impossible_times(target: FeynmanKac, theta: Theta, path: Tree) -> Array:
+    """Where the density along `path` is zero or undefined; everywhere if the prior's is."""
+    model = target.model
+    return ~jnp.isfinite(model.log_terms(theta, path)) | ~(model.log_prior(theta) > -jnp.inf)
+
+
 def conditional_filter(
-    key: Array,
-    target: FeynmanKac,
-    steps: Steps,
-    state: PGState,
-    ancestor_sampling: bool,
-    resampling: str,
+    key: Array, steps: Steps, state: PGState, impossible: Array, resampling: str, memory: int
 ) -> PGState:
-    """`cpf_step`, given the target's `steps` at `state.theta`."""
-    memory = bounded_memory(target) if ancestor_sampling else 0
+    """`run_filter` with a reference, and the status that follows."""
     system, log_totals = run_filter(key, steps, state, resampling, conditional=True, memory=memory)
-    failed = ~jnp.isfinite(log_totals) | ~jnp.isfinite(target.log_terms(state.theta, state.path))
-    failed |= jax.vmap(trees.take)(system.log_weights, state.lineage) == -jnp.inf
-    # A θ of zero prior density, or a slot that does not exist, is no reference either.
-    failed |= (state.lineage < 0) | (state.lineage >= state.log_weights.shape[1])
-    return with_failures(system, failed | ~(target.model.log_prior(state.theta) > -jnp.inf))
+    in_range = (state.lineage >= 0) & (state.lineage < state.log_weights.shape[1])
+    reference = jax.vmap(trees.take)(system.log_weights, jnp.where(in_range, state.lineage, 0))
+    failed = impossible | ~in_range | (reference == -jnp.inf) | ~jnp.isfinite(log_totals)
+    return with_failures(system, failed)
 
 
 def run_filter(
@@ -118,6 +118,9 @@ def run_filter(
     )[1]
     log_normalizer = (log_totals - math.log(size)).sum()
     system = state._replace(
-        particles=particles, ancestors=ancestors, log_weights=log_weights, log_normalizer=log_normalizer
+        particles=particles,
+        ancestors=ancestors,
+        log_weights=log_weights,
+        log_normalizer=log_normalizer,
     )
     return system, log_totals

@@ -12,13 +12,13 @@ import numpyro
 from jax import Array, lax
 
 from pgjax.kernels.backward import simulate_backward, trace_step
-from pgjax.kernels.forward import checked, conditional_filter, run_filter
+from pgjax.kernels.forward import checked, conditional_filter, impossible_times, run_filter
 from pgjax.kernels.lookahead import bounded_memory
 from pgjax.kernels.options import METHODS, check_choice, check_system_size
 from pgjax.kernels.state import PGState, Status, holding, with_failures
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
-from pgjax.targets.feynman_kac import FeynmanKac, Theta
+from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
 
 Update = Callable[..., dict[str, Any]]
 
@@ -41,7 +41,7 @@ def init(
     the status is `UNAVAILABLE`. The default lineage is slot 0 throughout.
     """
     check_system_size(num_particles, target.length)
-    theta, path = target.checked(theta, path)
+    theta, path = target.model.checked(theta, path)
     lineage = _checked_lineage(lineage, target.length, num_particles)
     if path is not None:
         return holding(theta, path, lineage, num_particles)
@@ -77,7 +77,9 @@ def _search(key: Array, target: FeynmanKac, theta: Theta, size: int) -> tuple[Tr
 def filtered(key: Array, target: FeynmanKac, theta: Theta, num_particles: int) -> PGState:
     """Run the unconditional filter, and trace one path from it."""
     filter_key, path_key = jax.random.split(key)
-    blank = holding(theta, target.model.blank_path(), jnp.zeros(target.length, jnp.int32), num_particles)
+    blank = holding(
+        theta, target.model.blank_path(), jnp.zeros(target.length, jnp.int32), num_particles
+    )
     system, log_totals = run_filter(
         filter_key, target.at(theta), blank, "multinomial", conditional=False
     )
@@ -107,39 +109,44 @@ def sweep(
     theta = state.theta
     if update is not None:
         theta = theta | run_update(update_key, target, update, theta, state.path)
+    memory = 0 if method == "trace" else bounded_memory(target)
     new = renew_path(
         path_key,
-        target,
-        state._replace(theta=theta),
-        ancestor_sampling=method != "trace",
-        backward=method == "backward",
-        resampling=resampling,
+        target.at(theta),
+        state,
+        impossible_times(target, theta, state.path),
+        resampling,
+        ancestor_memory=memory,
+        backward_memory=memory if method == "backward" else 0,
     )
     return new._replace(theta=trees.select(new.status == Status.OK, theta, state.theta))
 
 
 def renew_path(
     key: Array,
-    target: FeynmanKac,
+    steps: Steps,
     state: PGState,
-    *,
-    ancestor_sampling: bool,
-    backward: bool,
+    impossible: Array,
     resampling: str,
+    *,
+    ancestor_memory: int,
+    backward_memory: int,
 ) -> PGState:
-    """The filter and the path draw, sharing whatever the target computes from θ."""
+    """The filter and the path draw. A memory of 0 pins the parent, or traces the path."""
     filter_key, path_key = jax.random.split(key)
-    steps = target.at(state.theta)
-    state = conditional_filter(filter_key, target, steps, state, ancestor_sampling, resampling)
-    if backward:
-        return simulate_backward(path_key, steps, state, bounded_memory(target))
+    state = conditional_filter(filter_key, steps, state, impossible, resampling, ancestor_memory)
+    if backward_memory:
+        return simulate_backward(path_key, steps, state, backward_memory)
     return trace_step(path_key, state)
 
 
 def run_update(key: Array, target: FeynmanKac, update: Update, theta: Theta, path: Tree) -> Theta:
     """Call a user's update, and check what it returns."""
-    whole, y, inputs = target.model.update_arguments(theta)
+    model = target.model
+    y, inputs = model.program.given(model.data)
+    if model.program.hides_point_masses(model.data):
+        path = model.at(theta).reports(path)
     extra = {"inputs": inputs} if "inputs" in inspect.signature(update).parameters else {}
     with numpyro.validation_enabled(False):
-        values = update(key, whole, path, y, **extra)
-    return target.model.layout.checked_parameters(values, "The result of update")
+        values = update(key, model.completed(theta, fixed=True), path, y, **extra)
+    return model.layout.checked_parameters(values, "The result of update")

@@ -10,7 +10,9 @@ LARGEST_SYSTEM = 2**30  # T·N: noise is counted, and slots indexed, in 32 bits
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"Unknown {name} {value!r}. Choose one of {', '.join(map(repr, choices))}.")
+        raise ValueError(
+            f"Unknown {name} {value!r}. Choose one of {', '.join(map(repr, choices))}."
+        )
 
 
 def check_count(name: str, value: Any, least: int) -> None:

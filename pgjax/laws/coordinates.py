@@ -26,13 +26,17 @@ class Chart(NamedTuple):
 
     transform: Any
 
+    @property
+    def is_identity(self) -> bool:
+        return isinstance(self.transform, transforms.IdentityTransform)
+
     def shape(self, law: Law) -> tuple[int, ...]:
         return tuple(self.transform.inverse_shape(law.shape()))
 
     def value(self, coordinates: Array) -> tuple[Array, Array]:
         """The value and the log Jacobian, minus infinity if rounding put it on the boundary."""
         value = self.transform(coordinates)
-        if isinstance(self.transform, transforms.IdentityTransform):
+        if self.is_identity:
             return value, jnp.zeros(())
         inside = jnp.isfinite(self.transform.inv(value)).all()
         return value, jnp.where(inside, self.log_jacobian(coordinates, value), -jnp.inf)

@@ -149,7 +149,9 @@ def _negative_binomial(law: Law, value: Array) -> Array:
     count, stop = value.astype(float), jnp.asarray(law.total_count, float)
     safe = jnp.where(stop == 0, 1.0, stop)
     ways = gammaln(count + safe) - gammaln(safe) - gammaln(count + 1)
-    return jnp.where(stop == 0, jnp.where(count == 0, 0.0, -jnp.inf), ways + _trials(law, count, safe))
+    return jnp.where(
+        stop == 0, jnp.where(count == 0, 0.0, -jnp.inf), ways + _trials(law, count, safe)
+    )
 
 
 def _categorical(law: Law, value: Array) -> Array:

@@ -43,7 +43,9 @@ class Demand(NamedTuple):
 
     def supply(self, source: Source, shape: tuple[int, ...]) -> Noise:
         keys = source.keys((*shape, self.keys)) if self.keys else None
-        return Noise(source.normal((*shape, self.normal)), source.uniform((*shape, self.uniform)), keys)
+        return Noise(
+            source.normal((*shape, self.normal)), source.uniform((*shape, self.uniform)), keys
+        )
 
 
 class Sampler:

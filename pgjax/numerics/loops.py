@@ -35,13 +35,17 @@ def one_kernel(function: Callable[..., Tree], *args: Tree) -> Tree:
     # Older compilers abort the process if such a call has a parameter that they optimised away.
     # So every operand is hidden from them on the way in, and is handed back on the way out.
     graph = jaxprs.trace(function, *args)
-    given = graph.constants | dict(zip(jax.tree.leaves(graph.inputs), jax.tree.leaves(args), strict=True))
+    given = graph.constants | dict(
+        zip(jax.tree.leaves(graph.inputs), jax.tree.leaves(args), strict=True)
+    )
     used = [v for e in graph.equations for v in e.invars] + graph.outputs
     names = [v for v in dict.fromkeys(jaxprs.variables(used)) if v in given]
 
     def call(operands: list[Any]) -> tuple[list[Any], list[Any]]:
         values = jaxprs.run(graph.equations, dict(zip(names, operands, strict=True)))
-        return [jaxprs.read(values, atom) for atom in graph.outputs], lax.optimization_barrier(operands)
+        return [jaxprs.read(values, atom) for atom in graph.outputs], lax.optimization_barrier(
+            operands
+        )
 
     operands = lax.optimization_barrier([jnp.asarray(given[v]) for v in names])
     results, _ = lax.optimization_barrier(_as_small_call(jax.jit(call)(operands)))

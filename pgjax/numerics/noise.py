@@ -45,7 +45,9 @@ class Source:
     def uniform(self, shape: tuple[int, ...]) -> Array:
         """Strictly between 0 and 1."""
         size = math.prod(shape)
-        return _uniform(self._words, self._next(), size).reshape(shape) if size else jnp.zeros(shape)
+        return (
+            _uniform(self._words, self._next(), size).reshape(shape) if size else jnp.zeros(shape)
+        )
 
     def normal(self, shape: tuple[int, ...]) -> Array:
         flat = self.uniform((math.prod(shape),))

@@ -19,7 +19,9 @@ def length(tree: Tree) -> int:
 def take(tree: Tree, index: ArrayLike) -> Tree:
     """Index the leading axis. The index must be in range: skipping the check is faster."""
     return jax.tree.map(
-        lambda a: jnp.asarray(a).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False),
+        lambda a: (
+            jnp.asarray(a).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        ),
         tree,
     )
 

@@ -77,19 +77,11 @@ class FeynmanKac(ABC):
     def model(self) -> "ModelTarget":
         """The joint density that these proposals and potentials multiply to."""
 
-    def log_terms(self, theta: Theta, path: Tree) -> Array:
-        """Each time's term of log p(path, y | θ), with shape (T,)."""
-        return self.model.log_terms(theta, path)
-
-    def checked(self, theta: Theta, path: Tree | None) -> tuple[Theta, Tree]:
-        """`theta` and `path` as arrays of the right types; an error if they do not fit."""
-        return self.model.checked(theta, path)
-
     def log_density(self, theta: Theta, path: Tree) -> Array:
         """log p(θ, path, y)."""
-        return _log_density(self, *self.checked(theta, path))
+        return _log_density(self.model, *self.model.checked(theta, path))
 
 
 @jax.jit
-def _log_density(target: FeynmanKac, theta: Theta, path: Tree) -> Array:
-    return target.model.log_prior(theta) + target.log_terms(theta, path).sum()
+def _log_density(model: "ModelTarget", theta: Theta, path: Tree) -> Array:
+    return model.log_prior(theta) + model.log_terms(theta, path).sum()

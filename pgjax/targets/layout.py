@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
+from numpyro.distributions import constraints
 
-from pgjax.laws.coordinates import gaussian_form, natural_chart
+from pgjax.laws.coordinates import gaussian_form, natural_chart, support_chart
 from pgjax.laws.density import inseparable_axes
 from pgjax.laws.draws import Demand, Sampler
-from pgjax.laws.validity import Law, core
+from pgjax.laws.validity import Law, core, parts
 from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.memory import memory_of
@@ -26,6 +27,8 @@ class Parameter(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     discrete: bool
+    size: int  # the number of unconstrained coordinates
+    choices: int | None  # for a discrete parameter, how many values it can take, if that is fixed
 
 
 class Stage(NamedTuple):
@@ -50,6 +53,7 @@ class Layout:
     random_leaves: tuple[int, ...]  # the real leaves of the carry that depend on a draw
     observation_reads_parent: bool
     inseparable: dict[str, int]  # for each observed site, the axes that cannot be partly missing
+    has_probabilities: bool  # whether a later step has an argument that must sum to one
 
     @property
     def demand(self) -> Demand:
@@ -60,6 +64,10 @@ class Layout:
         """The number of real coordinates in a draw; 0 if some part has no Gaussian form."""
         sizes = self.first.size, self.later.size
         return 0 if None in sizes else max(size or 0 for size in sizes)
+
+    @property
+    def continuous(self) -> tuple[str, ...]:
+        return tuple(name for name, p in self.parameters.items() if not p.discrete)
 
     def checked_parameters(self, values: Any, source: str) -> dict[str, Array]:
         """Some or all of θ as arrays of the right types; `source` names them in errors."""
@@ -72,7 +80,7 @@ class Layout:
                     f"{source} has {name!r}, which is not a sampled parameter; those are "
                     f"{list(self.parameters)}. Remove it, or give it a distribution in the prior."
                 )
-            shape, dtype, discrete = self.parameters[name]
+            shape, dtype, discrete, *_ = self.parameters[name]
             concrete = not isinstance(value, jax.core.Tracer)
             if discrete and concrete and np.any(np.asarray(value) % 1):
                 raise ValueError(f"{source} has {value} for {name!r}. Give a whole number.")
@@ -118,14 +126,20 @@ def _layout(program: Program, structure: Any, shapes: tuple[Any, ...], precision
     def inspect(data: Tree) -> None:
         head = Sites(lambda name, law: placeholder(law))
         recursion = head.run(program, data)
-        parameters = {
-            name: Parameter(site.value.shape, site.value.dtype, site.value.dtype != precision)
-            for name, site in head.latent.items()
-        }
+        parameters = {name: _parameter(site.law) for name, site in head.latent.items()}
         found.append(_inspect_steps(program, recursion, parameters))
 
     jax.eval_shape(inspect, jax.tree.unflatten(structure, shapes))
     return found[0]
+
+
+def _parameter(law: Law) -> Parameter:
+    dtype, support = placeholder(law).dtype, core(law).support
+    if not support.is_discrete:
+        return Parameter(law.shape(), dtype, False, math.prod(support_chart(law).shape(law)), None)
+    low, high = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+    choices = high - low + 1 if isinstance(low, int) and isinstance(high, int) else None
+    return Parameter(law.shape(), dtype, True, 0, 2 if support is constraints.boolean else choices)
 
 
 class _Visit(NamedTuple):
@@ -222,7 +236,7 @@ def _inspect_steps(
             "The model has no hidden state: no step draws anything. Use NUTS for such a model."
         )
 
-    inseparable = {}
+    inseparable, laws = {}, []
 
     def step(carry: Tree, draw: Tree) -> tuple[Tree, Array]:
         leaves = jax.tree.leaves(draw)
@@ -232,6 +246,7 @@ def _inspect_steps(
         if recursion.observe is not None:
             sites.run(recursion.observe, new_carry, row)
         inseparable.update({site.name: inseparable_axes(site.law) for site in sites.observed})
+        laws.extend(site.law for site in [*sites.latent.values(), *sites.observed])
         return new_carry, total_log_density(sites.observed)
 
     graph = jaxprs.trace(step, carry, draw)
@@ -252,6 +267,11 @@ def _inspect_steps(
         random_leaves=tuple(i for i, flag in enumerate(random) if flag and real[i]),
         observation_reads_parent=not reached.isdisjoint(jaxprs.variables(graph.outputs[-1:])),
         inseparable=inseparable,
+        has_probabilities=any(
+            constraints.simplex in part.arg_constraints.values()
+            for law in laws
+            for part in parts(law)
+        ),
     )
 
 

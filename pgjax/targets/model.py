@@ -123,18 +123,20 @@ class ModelSteps(Steps):
                 ratio = jnp.where(use, guided, ratio)
             return add_logs(ratio, total_log_density(sites.observed))
 
-        return add_logs(self.either(row, log_ratio), self._log_observation(carry, row, draw))
+        return add_logs(self.either(row, log_ratio), self.log_observation(carry, row, draw))
 
     def log_joint(self, carry: Tree, row: Row, draw: Tree) -> Array:
         """The model's own log density of this step: transition and observations."""
         step = self.either(row, lambda phase: self.log_step(phase, carry, row, draw))
-        return add_logs(step, self._log_observation(carry, row, draw))
+        return add_logs(step, self.log_observation(carry, row, draw))
 
     def log_link(self, carry: Tree, row: Row, draw: Tree) -> Array:
         if self.layout.observation_reads_parent:
             return self.log_joint(carry, row, draw)
         if self.first is self.later:
-            return total_log_density(self.replay(self.later, carry, row, draw).sites.latent.values())
+            return total_log_density(
+                self.replay(self.later, carry, row, draw).sites.latent.values()
+            )
         return jnp.where(row.is_first, 0.0, self.log_step(self.later, carry, row, draw))
 
     def log_step(self, phase: Phase, carry: Tree, row: Row, draw: Tree) -> Array:
@@ -148,7 +150,7 @@ class ModelSteps(Steps):
         rest = jax.vmap(lambda *step: self.log_step(self.later, *step))(
             *jax.tree.map(lambda a: a[1:], inputs)
         )
-        return add_logs(jnp.append(head, rest), jax.vmap(self._log_observation)(*inputs))
+        return add_logs(jnp.append(head, rest), jax.vmap(self.log_observation)(*inputs))
 
     def reports(self, path: Tree) -> Tree:
         """What the steps return for the user, at each time."""
@@ -160,7 +162,7 @@ class ModelSteps(Steps):
 
         return jax.vmap(report)(self.history(self.start, self.rows, path), self.rows, path)
 
-    def _log_observation(self, carry: Tree, row: Row, draw: Tree) -> Array:
+    def log_observation(self, carry: Tree, row: Row, draw: Tree) -> Array:
         if self._observe is None:
             return jnp.zeros(())
         return total_log_density(self.observations(self.advance(carry, row, draw), row))
@@ -213,14 +215,16 @@ class ModelTarget(FeynmanKac):
         return self.head(lambda name, _: theta[name])[0].log_density()
 
     def log_terms(self, theta: Theta, path: Tree) -> Array:
+        """Each time's term of log p(path, y | θ), with shape (T,)."""
         return self.at(theta).log_terms(path)
 
-    def update_arguments(self, theta: Theta) -> tuple[Theta, Tree, Tree]:
-        """θ with its fixed and deterministic values, the observations and the inputs."""
+    def completed(self, theta: Theta, *, fixed: bool = False) -> Theta:
+        """θ with its deterministic values, and optionally its fixed ones."""
         sites, recursion = self.head(lambda name, _: theta[name])
-        return theta | sites.deterministic | (recursion.fixed or {}), *self.program.given(self.data)
+        return theta | sites.deterministic | ((fixed and recursion.fixed) or {})
 
     def checked(self, theta: Theta, path: Tree | None) -> tuple[Theta, Tree]:
+        """`theta` and `path` as arrays of the right types; an error if they do not fit."""
         layout = self.layout
         if missing := sorted(layout.parameters.keys() - theta.keys()):
             raise ValueError(f"theta has no value for {missing}. Give one for each parameter.")

@@ -19,7 +19,9 @@ class Recursion(NamedTuple):
     step: Step
     start: Tree = None  # the carry before time 0, unless `first` makes one from nothing
     first: Step | None = None  # time 0, if it differs from the others
-    observe: Callable[[Tree, Tree], None] | None = None  # further observed sites, given the new carry
+    observe: Callable[[Tree, Tree], None] | None = (
+        None  # further observed sites, given the new carry
+    )
     proposal: Proposal | None = None
     first_proposal: Proposal | None = None
     fixed: dict[str, Array] | None = None  # parameters that are not sampled
@@ -39,6 +41,10 @@ class Program(Protocol):
 
     def given(self, data: Tree) -> tuple[Tree, Tree]:
         """The observations and the inputs, for a user's update."""
+        ...
+
+    def hides_point_masses(self, data: Tree) -> bool:
+        """Whether the path would be the reported states, had point masses been kept in it."""
         ...
 
     def describe_time(self, index: int) -> str:

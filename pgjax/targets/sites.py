@@ -65,7 +65,9 @@ class Sites(Messenger):
         elif kind == "deterministic":
             self.deterministic[msg["name"]] = jnp.asarray(msg["value"])
         elif kind == "plate" and msg["args"][1] not in (None, msg["args"][0]):
-            raise ValueError(f"Plate {name!r} subsamples, which is not exact. Remove subsample_size.")
+            raise ValueError(
+                f"Plate {name!r} subsamples, which is not exact. Remove subsample_size."
+            )
         elif kind == "prng_key":
             raise ValueError(
                 "The model draws from numpyro.prng_key(), so its density is unknown. "

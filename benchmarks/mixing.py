@@ -1,0 +1,96 @@
+"""Mixing: the smallest effective sample size per second, beside NUTS.
+
+taskset -c 0 python -m benchmarks.mixing [--data FOLDER]
+"""
+
+import argparse
+from pathlib import Path
+from typing import NamedTuple
+
+import arviz as az
+import jax
+import numpy as np
+import xarray as xr
+
+import pgjax
+from benchmarks import problems
+from benchmarks.nuts import compiled_nuts
+from benchmarks.timing import footer, timed
+
+Draws = dict[str, np.ndarray]
+
+
+class Summary(NamedTuple):
+    """Over all parameters and ten evenly spaced states."""
+
+    ess: np.ndarray
+    r_hat: float
+    mean: np.ndarray
+    sd: np.ndarray
+
+
+def summarise(draws: Draws) -> Summary:
+    times = np.linspace(0, draws["x"].shape[2] - 1, 10).astype(int)
+    arrays = [draws["x"][:, :, times]] + [draws[name] for name in sorted(draws) if name != "x"]
+    table = np.concatenate([a.reshape(*a.shape[:2], -1) for a in arrays], axis=-1).astype(float)
+    data = xr.Dataset({"all": (("chain", "draw", "quantity"), table)})
+    # ArviZ calls a chain that never moves perfect.
+    ess = np.where((np.ptp(table, axis=1) > 0).all(0), az.ess(data)["all"], 0)
+    return Summary(ess, float(az.rhat(data)["all"].max()), table.mean((0, 1)), table.std((0, 1)))
+
+
+def through_sample(problem: problems.Problem, seed: int, **options: int) -> Draws:
+    key = jax.random.key(seed)
+    fit = pgjax.sample(
+        key, problem.model, problem.y, inputs=problem.inputs, progress=False, **options
+    )
+    return {str(n): v.values for g in ("posterior", "states") for n, v in fit[g].data_vars.items()}
+
+
+def disagreement(a: Summary, b: Summary) -> float:
+    """The largest gap between posterior means, in Monte Carlo standard errors."""
+    return float(np.max(np.abs(a.mean - b.mean) / np.sqrt(a.sd**2 / a.ess + b.sd**2 / b.ess)))
+
+
+def compare(name: str, problem: problems.Problem, keys: int, warmup: int, draws: int) -> None:
+    options = {"num_warmup": warmup, "num_samples": draws}
+    nuts = compiled_nuts(problem, warmup, 4 * draws)
+    first = timed(lambda: through_sample(problem, 0, **options))[1]
+    nuts(0)()
+    rows = []
+    for seed in range(keys):
+        through_sample(problem, seed, **options)  # another key may lead to another plan
+        ours, seconds = timed(lambda seed=seed: through_sample(problem, seed, **options))
+        theirs, peer_seconds = timed(nuts(seed))
+        ours, theirs = summarise(ours), summarise(theirs)
+        rates = theirs.ess.min() / peer_seconds, ours.ess.min() / seconds
+        rows.append((*rates, ours.r_hat, disagreement(ours, theirs)))
+    (peer, rate, _, _), (_, _, r_hat, gap) = np.median(rows, 0), np.max(rows, 0)
+    print(
+        f"| {name} | {len(problem.y)} | {peer:.0f} | {rate:.0f} | {rate / peer:.1f} "
+        f"| {r_hat:.3f} | {gap:.1f} | {first:.1f} |",
+        flush=True,
+    )
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="a folder with the published series")
+    parser.add_argument("--only", nargs="+", help="names of problems")
+    parser.add_argument("--keys", type=int, default=3)
+    parser.add_argument("--warmup", type=int, default=1000)
+    parser.add_argument("--draws", type=int, default=1000, help="NUTS gets four times as many")
+    args = parser.parse_args(arguments)
+
+    print("| series | T | NUTS | pgjax | ratio | worst R-hat | gap in means, SE | first call, s |")
+    print("|---" + "|--:" * 7 + "|")
+    for name, problem in (
+        problems.published(args.data) if args.data else problems.simulated()
+    ).items():
+        if not args.only or name in args.only:
+            compare(name, problem, args.keys, args.warmup, args.draws)
+    print(footer())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Sweep cost: nanoseconds per particle and time step, beside the textbook sweep.
+
+taskset -c 0 python -m benchmarks.sweeps
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array, lax
+
+import pgjax
+from benchmarks import textbook
+from benchmarks.timing import first_and_best, footer
+
+
+class Case(NamedTuple):
+    model: pgjax.StateSpaceModel
+    by_hand: textbook.Densities
+    row_shape: tuple[int, ...]
+
+
+def volatility(shape: tuple[int, ...]) -> Case:
+    mu, phi, sigma = -1.0, 0.95, 0.25
+    spread, axes = sigma / (1 - phi**2) ** 0.5, tuple(range(1, len(shape) + 1))
+    model = pgjax.StateSpaceModel(
+        prior={"mu": np.full(shape, mu), "phi": phi, "sigma": sigma},
+        initial=lambda p, u: dist.Normal(p["mu"], p["sigma"] / jnp.sqrt(1 - p["phi"] ** 2)),
+        transition=lambda p, x, u: dist.Normal(p["mu"] + p["phi"] * (x - p["mu"]), p["sigma"]),
+        observation=lambda p, x, u: dist.Normal(0, jnp.exp(x / 2)),
+    )
+    by_hand = textbook.Densities(
+        lambda key, n: mu + spread * jax.random.normal(key, (n, *shape)),
+        lambda key, x: mu + phi * (x - mu) + sigma * jax.random.normal(key, x.shape),
+        lambda x, new: -0.5 * (((new - mu - phi * (x - mu)) / sigma) ** 2).sum(axes),
+        lambda x, y: -0.5 * (x + y**2 * jnp.exp(-x)).sum(axes),
+    )
+    return Case(model, by_hand, shape)
+
+
+def categorical() -> Case:
+    matrix, means = 0.85 * jnp.eye(3) + 0.05, jnp.array([-1.0, 0.0, 1.0])
+    model = pgjax.StateSpaceModel(
+        prior={"matrix": matrix, "means": means},
+        initial=lambda p, u: dist.Categorical(jnp.ones(3) / 3),
+        transition=lambda p, x, u: dist.Categorical(p["matrix"][x]),
+        observation=lambda p, x, u: dist.Normal(p["means"][x], 1),
+    )
+    by_hand = textbook.Densities(
+        lambda key, n: jax.random.randint(key, (n,), 0, 3),
+        lambda key, x: jax.random.categorical(key, jnp.log(matrix)[x]),
+        lambda x, new: jnp.log(matrix)[x, new],
+        lambda x, y: -0.5 * (y - means[x]) ** 2,
+    )
+    return Case(model, by_hand, ())
+
+
+CASES = {
+    "volatility": lambda: volatility(()),
+    "vector": lambda: volatility((4,)),
+    "categorical": categorical,
+}
+
+
+def best_layout(chain: Callable[[Array], Any], num_chains: int) -> float:
+    """The seconds for all chains: one after another, or vectorised in groups, whichever is faster."""
+    keys = jax.random.split(jax.random.key(0), num_chains)
+    single = jax.jit(chain)
+    seconds = [num_chains * first_and_best(lambda: single(keys[0]))[1]]
+    together = jax.jit(jax.vmap(chain))
+    for size in {min(num_chains, 8), num_chains} - {1}:
+        seconds.append(num_chains / size * first_and_best(lambda n=size: together(keys[:n]))[1])
+    return min(seconds)
+
+
+def measure(case: Case, length: int, size: int, num_chains: int, work: float) -> list[float]:
+    """Nanoseconds for the textbook sweep, `sample` and a jitted `sweep`, and `sample`'s first call."""
+    y = 0.6 * np.random.default_rng(0).standard_normal((length, *case.row_shape))
+    steps = length * size * num_chains
+    count = max(round(work / steps), 2)
+    long = max(8 * count, 32)  # `sample` also starts its chains and builds a result
+    target = case.model.condition(y)
+    start = pgjax.init(jax.random.key(0), target, {}, num_particles=size)
+
+    def own_loop(key: Array) -> Array:
+        def step(state: pgjax.PGState, key: Array) -> tuple[pgjax.PGState, None]:
+            return pgjax.sweep(key, target, state), None
+
+        return lax.scan(step, start, jax.random.split(key, count))[0].path
+
+    def through_sample() -> None:
+        pgjax.sample(
+            jax.random.key(0), case.model, y, num_chains=num_chains, num_warmup=0, num_samples=long,
+            num_particles=size, guide=False, resampling="multinomial", progress=False,
+        )  # fmt: skip
+
+    peer = best_layout(textbook.sweeps(case.by_hand, jnp.asarray(y), size, count), num_chains)
+    first, later = first_and_best(through_sample, 1 if long * steps > 20 * work else 2)
+    seconds = peer / count, later / long, best_layout(own_loop, num_chains) / count
+    return [1e9 * s / steps for s in seconds] + [first - later]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=CASES, default="volatility")
+    parser.add_argument("--particles", type=int, nargs="+", default=[8, 32, 128, 1024])
+    parser.add_argument("--chains", type=int, nargs="+", default=[1, 4, 64])
+    parser.add_argument("--length", type=int, default=1000)
+    parser.add_argument("--work", type=float, default=8e6, help="particle steps in a timed call")
+    args = parser.parse_args(arguments)
+
+    print("| N | chains | textbook | `sample` | ratio | jitted `sweep` | ratio | compile, s |")
+    print("|--:" * 8 + "|")
+    case, ratios = CASES[args.model](), []
+    for size in args.particles:
+        for chains in args.chains:
+            peer, sample, sweep, compiling = measure(case, args.length, size, chains, args.work)
+            ratios.append((peer / sample, peer / sweep))
+            cells = peer, sample, peer / sample, sweep, peer / sweep, compiling
+            print(f"| {size} | {chains} |", *(f"{cell:.1f} |" for cell in cells), flush=True)
+    for name, column in zip(("sample", "jitted sweep"), zip(*ratios, strict=True), strict=True):
+        print(
+            f"{name}: geometric mean {statistics.geometric_mean(column):.2f}, worst {min(column):.2f}"
+        )
+    print(footer())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""One iteration, and the host loops that start it, tune it and run it in chunks."""

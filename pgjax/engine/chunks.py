@@ -1,0 +1,169 @@
+"""Running all chains for a number of iterations, in compiled chunks.
+
+Keys derive from the chain and the iteration, so the size of a chunk does not change the draws.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pgjax.engine.compiler import compiled
+from pgjax.engine.iteration import Chain, Info, Plan, Tuning, iterate
+from pgjax.numerics import trees
+from pgjax.numerics.trees import Tree
+from pgjax.targets.charts import Charts
+from pgjax.targets.feynman_kac import Theta
+from pgjax.targets.model import ModelTarget
+from pgjax.targets.parameters import unconstrain
+
+_CHUNK_BYTES = 1 << 20
+_CHUNK_DRAWS = 200
+_CHUNK_WORK = 20_000_000  # particle steps per chain: a fraction of a second
+_LANES = 128  # the most particles, over a group of chains, that a CPU gains from interleaving
+
+
+class Run(NamedTuple):
+    """All that is needed to go on. The chains are stacked along a first axis, on the host."""
+
+    plan: Plan
+    tuning: Tuning
+    chains: Chain
+    iteration: int = 0
+    unavailable: int = 0  # sweeps during warm-up
+
+
+class Draw(NamedTuple):
+    theta: Theta  # with its deterministic values
+    states: Tree
+    stats: dict[str, Array]
+
+
+class Evidence(NamedTuple):
+    """What warm-up learns from."""
+
+    z: Array
+    coordinates: Array | None  # of the path
+    secant: tuple[Array, Array] | None
+    log_step: Array
+
+
+class Batch(NamedTuple):
+    """One chunk of every chain. Draws and evidence have leading axes (chain, draw)."""
+
+    draws: Draw
+    evidence: Evidence
+    changes: Array  # (chain, T), the number of iterations that changed the path
+    failures: Array  # (chain,)
+    last: Info  # of the last iteration made
+    done: Array  # (chain,), iterations; fewer than asked if a sweep failed after warm-up
+
+
+def advance(
+    key: Array, model: ModelTarget, run: Run, count: int, *, thinning: int = 1, adapt: bool
+) -> Iterator[tuple[Run, Batch]]:
+    """Make `count` iterations, keeping every `thinning`-th, and yield after each chunk."""
+    plan, num_chains = run.plan, trees.length(run.chains)
+    particles = sum(sweep.num_particles for sweep in (plan.plain, plan.guided) if sweep)
+    group = _group_size(plan, num_chains)
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(run.chains.path)) // num_chains
+    rows = int(np.clip(_CHUNK_BYTES // size, 1, _CHUNK_DRAWS))
+    kept = int(np.clip(_CHUNK_WORK // (particles * model.length * thinning), 1, rows))
+    end = run.iteration + count
+    while run.iteration < end:
+        steps = min(kept * thinning, end - run.iteration)
+        schedule = np.array([run.iteration, steps, thinning, adapt], np.int32)
+        results = []
+        for first in range(0, num_chains, group):
+            ids = np.arange(first, first + group, dtype=np.int32)
+            chains = jax.tree.map(lambda a, ids=ids: a[ids], run.chains)
+            results.append(_chunk(key, ids, model, run.tuning, chains, schedule, plan, rows))
+        chains, batch = _gather(results, steps // thinning)
+        run = run._replace(chains=chains, iteration=run.iteration + steps)
+        yield run, batch
+
+
+def _group_size(plan: Plan, num_chains: int) -> int:
+    """How many chains to vectorise together."""
+    if jax.default_backend() != "cpu":
+        return num_chains
+    most = 1 if plan.guided or not plan.plain else min(_LANES // plan.plain.num_particles, 8)
+    most = most if most >= 8 else 1
+    return max(size for size in range(1, most + 1) if num_chains % size == 0 and size != 2)
+
+
+def _gather(results: list[tuple[Chain, Batch]], kept: int) -> tuple[Chain, Batch]:
+    def on_host(chains: Chain, batch: Batch) -> tuple[Chain, Batch]:
+        chains, batch = jax.tree.map(np.asarray, (chains, batch))
+        filled = jax.tree.map(lambda a: a[:kept].swapaxes(0, 1), (batch.draws, batch.evidence))
+        return chains, Batch(*filled, *batch[2:])
+
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *(on_host(*r) for r in results))
+
+
+@compiled("plan", "rows")
+def _chunk(
+    key: Array,
+    ids: Array,
+    model: ModelTarget,
+    tuning: Tuning,
+    chains: Chain,
+    schedule: Array,
+    plan: Plan,
+    rows: int,
+) -> tuple[Chain, Batch]:
+    first, count, thinning, adapt = schedule[0], schedule[1], schedule[2], schedule[3] > 0
+
+    def one(key: Array, chain: Chain, iteration: Array) -> tuple[Chain, Info, Tree]:
+        chain, info = iterate(jax.random.fold_in(key, iteration), model, plan, tuning, chain, adapt)
+        return chain, info._replace(trajectory=None), _record(model, plan, chain, info)
+
+    @jax.jit  # so that the shapes below and the loop share one trace
+    def everyone(keys: Array, chains: Chain, iteration: Array) -> tuple[Chain, Info, Tree]:
+        if len(ids) > 1:
+            return jax.vmap(one, (0, 0, None))(keys, chains, iteration)
+        return trees.repeat(one(keys[0], jax.tree.map(lambda a: a[0], chains), iteration), 1)
+
+    def step(state: tuple[Array, Chain, Batch]) -> tuple[Array, Chain, Batch]:
+        i, chains, batch = state
+        chains, info, record = everyone(keys, chains, first + i)
+        records = jax.tree.map(
+            lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, i // thinning, 0),
+            (batch.draws, batch.evidence),
+            record,
+        )
+        failed = info.failed_at >= 0
+        totals = batch.changes + info.changed, batch.failures + failed
+        return i + 1, chains, Batch(*records, *totals, info, batch.done + (adapt | ~failed))
+
+    def unfinished(state: tuple[Array, Chain, Batch]) -> Array:
+        return (state[0] < count) & (adapt | ~state[2].failures.any())
+
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, ids)
+    _, info, record = trees.zeros(everyone.eval_shape(keys, chains, first))
+    none = jnp.zeros(len(ids), jnp.int32)
+    changes = jnp.zeros(info.changed.shape, jnp.int32)
+    empty = Batch(*trees.repeat(record, rows), changes, none, info, none)
+    return lax.while_loop(unfinished, step, (jnp.int32(0), chains, empty))[1:]
+
+
+def _record(model: ModelTarget, plan: Plan, chain: Chain, info: Info) -> tuple[Draw, Evidence]:
+    theta, path, metric = chain
+    steps = model.at(theta)
+    stats = {"lp": model.log_prior(theta) + steps.log_terms(path).sum()}
+    stats["path_change"] = info.changed.mean(dtype=float)
+    if plan.continuous:
+        stats["accepted"] = info.acceptance
+    secant = None
+    if info.trajectory is not None:
+        secant = trees.select(info.trajectory.acceptance < 0.05, (0.0, 0.0), info.trajectory.secant)
+    evidence = Evidence(
+        unconstrain(model, theta, model.layout.continuous),
+        Charts(steps).locate_path(path) if plan.records_path else None,
+        secant,
+        metric.log_step,
+    )
+    return Draw(model.completed(theta), steps.reports(path), stats), evidence

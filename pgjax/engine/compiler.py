@@ -1,0 +1,28 @@
+"""Compiling the engine's outermost functions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+# These apply to one function at a time, never to the process.
+_CPU_OPTIONS = {
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",  # it splits short sums into slow windows
+    "xla_backend_optimization_level": 2,  # level 3 unrolls short loops instead of vectorising them
+    "xla_cpu_prefer_vector_width": 512,
+}
+
+
+def compiled(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit` with `static` arguments, tuned for the backend in use at the first call."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.cache
+        def jitted() -> Callable[..., Any]:
+            options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+            return jax.jit(function, static_argnames=static, compiler_options=options)
+
+        return functools.wraps(function)(lambda *args: jitted()(*args))
+
+    return decorate

@@ -1,0 +1,151 @@
+"""One iteration of a chain: move θ, then draw a new path."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pgjax.kernels.forward import impossible_times
+from pgjax.kernels.gibbs import Update, renew_path, run_update
+from pgjax.kernels.lookahead import bounded_memory
+from pgjax.kernels.state import holding
+from pgjax.moves.given_path import continuous_move, discrete_move
+from pgjax.moves.hamiltonian import Metric, Trajectory, adapt_step
+from pgjax.moves.whitened import Proposal, gradient_move, multiple_try_move
+from pgjax.numerics import trees
+from pgjax.numerics.trees import Tree
+from pgjax.targets.blocks import Blocks
+from pgjax.targets.feynman_kac import Steps, Theta
+from pgjax.targets.guided import Anchor, Guided
+from pgjax.targets.model import ModelTarget
+
+
+class Sweep(NamedTuple):
+    num_particles: int
+    resampling: str
+    stride: int = 1  # the number of times between resamplings
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What an iteration does. It is static: each new plan compiles again."""
+
+    method: str
+    plain: Sweep | None  # with the model's own proposals
+    guided: Sweep | None = None
+    update: Update | None = None
+    continuous: tuple[str, ...] = ()  # the parameters that pgjax moves
+    discrete: tuple[str, ...] = ()
+    tries: int = 0  # of the whitened multiple-try move
+    records_path: bool = False  # in coordinates, for warm-up to fit an anchor to
+
+    @property
+    def hamiltonian(self) -> str | None:
+        """Which gradient move is made, if any."""
+        if self.continuous and self.plain:
+            return "given_path"
+        return "whitened" if self.continuous and not self.tries else None
+
+
+class Tuning(NamedTuple):
+    """What all chains share."""
+
+    anchor: Anchor | None = None
+    proposal: Proposal | None = None
+
+
+class Chain(NamedTuple):
+    theta: Theta
+    path: Tree
+    metric: Metric
+
+
+class Info(NamedTuple):
+    failed_at: Array  # the first time at which a sweep was unavailable, or -1
+    attempted: Theta  # the θ at which the sweeps ran
+    changed: Array  # (T,), whether a sweep took the path from a new particle
+    acceptance: Array  # of the θ move; NaN without one
+    trajectory: Trajectory | None
+
+
+def iterate(
+    key: Array, model: ModelTarget, plan: Plan, tuning: Tuning, chain: Chain, adapt: Array
+) -> tuple[Chain, Info]:
+    """If a sweep is unavailable, the chain keeps its old θ and path."""
+    keys = iter(jax.random.split(key, 5 + len(plan.discrete)))
+    theta, path, metric = chain
+    acceptance, trajectory = jnp.full((), jnp.nan, float), None
+
+    if plan.update is not None:
+        theta = theta | run_update(next(keys), model, plan.update, theta, path)
+    for name in plan.discrete:
+        theta = discrete_move(next(keys), model, theta, path, name)
+    if plan.hamiltonian == "given_path":
+        theta, trajectory = continuous_move(next(keys), model, theta, path, plan.continuous, metric)
+        acceptance = trajectory.accepted.astype(float)
+
+    failures, changed = [], jnp.zeros(model.length, bool)
+    if plan.guided is not None:
+        assert tuning.anchor is not None
+        target, moved = Guided(model, tuning.anchor), None
+        arguments = next(keys), target, theta, path, plan.continuous
+        if tuning.proposal is not None:
+            moved = multiple_try_move(*arguments, tuning.proposal, plan.tries)
+        elif plan.hamiltonian == "whitened":
+            moved, trajectory = gradient_move(*arguments, metric)
+        if moved is not None:
+            theta, path, acceptance = moved.theta, moved.path, moved.accepted.astype(float)
+        steps = target.at(theta) if moved is None else moved.steps
+        sweeps = [(plan.guided, steps)]
+    else:
+        sweeps = []
+    if plan.plain is not None:
+        sweeps.append((plan.plain, model.at(theta)))
+
+    for sweep, steps in sweeps:
+        path, renewed, failed_at = _sweep(next(keys), model, plan.method, sweep, steps, theta, path)
+        changed |= renewed
+        failures.append(failed_at)
+    failed_at = jnp.stack(failures).max()
+
+    if trajectory is not None:
+        metric = trees.select(adapt, adapt_step(metric, trajectory.acceptance), metric)
+    kept = trees.select(failed_at < 0, (theta, path), (chain.theta, chain.path))
+    return Chain(*kept, metric), Info(failed_at, theta, changed, acceptance, trajectory)
+
+
+def _sweep(
+    key: Array,
+    model: ModelTarget,
+    method: str,
+    sweep: Sweep,
+    steps: Steps,
+    theta: Theta,
+    path: Tree,
+) -> tuple[Tree, Array, Array]:
+    memory = 0 if method == "trace" else bounded_memory(model)
+    impossible, blocks = impossible_times(model, theta, path), None
+    if sweep.stride > 1:
+        steps = blocks = Blocks(steps, sweep.stride, memory)
+        path, impossible, memory = (
+            blocks.split(path),
+            blocks.split(impossible).any(1),
+            min(memory, 1),
+        )
+    # The slots are exchangeable, so the reference can always sit in the first.
+    state = holding(theta, path, jnp.zeros(len(impossible), jnp.int32), sweep.num_particles)
+    state = renew_path(
+        key,
+        steps,
+        state,
+        impossible,
+        sweep.resampling,
+        # Backward simulation redraws every parent, so it gains nothing from ancestor sampling.
+        ancestor_memory=memory if method == "ancestor" else 0,
+        backward_memory=memory if method == "backward" else 0,
+    )
+    renewed = jnp.repeat(state.lineage != 0, sweep.stride)[: model.length]
+    failed_at = jnp.maximum(state.failed_at * sweep.stride, -1)
+    return blocks.merge(state.path) if blocks else state.path, renewed, failed_at

@@ -1,0 +1,57 @@
+"""The path's mode and Laplace's approximation of p(θ, y), for many values of θ at once."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pgjax.engine.compiler import compiled
+from pgjax.numerics.trees import Tree
+from pgjax.targets.charts import Charts, finite
+from pgjax.targets.feynman_kac import Theta
+from pgjax.targets.mode import ascend
+from pgjax.targets.model import ModelTarget
+from pgjax.targets.parameters import constrain
+
+
+class Probe(NamedTuple):
+    """Each field has a first axis of lanes."""
+
+    theta: Theta
+    log_evidence: Array  # of z, up to a constant; minus infinity where undefined
+    mode: Array
+    # See `Ascent` for the rest.
+    path: Tree
+    coordinates: Array
+    log_potentials: Array
+
+
+def probe(
+    model: ModelTarget,
+    theta: Theta,
+    z: np.ndarray,
+    anchors: np.ndarray,
+    newton_steps: int,
+    noise: np.ndarray | None = None,
+) -> Probe:
+    """Take damped Newton steps from `anchors` at each `z`. Discrete parameters are as in `theta`."""
+    dtype = jnp.result_type(float)
+    anchors = np.broadcast_to(anchors.astype(dtype), (len(z), *anchors.shape[-2:]))
+    passes = np.array([newton_steps, noise is not None], np.int32)
+    noise = np.zeros(anchors.shape, dtype) if noise is None else noise.astype(dtype)
+    return jax.tree.map(np.asarray, _probe(model, theta, z.astype(dtype), anchors, noise, passes))
+
+
+@compiled()
+def _probe(
+    model: ModelTarget, theta: Theta, z: Array, anchors: Array, noise: Array, passes: Array
+) -> Probe:
+    def lane(z: Array, anchor: Array, noise: Array) -> Probe:
+        moved, log_prior = constrain(model, theta, model.layout.continuous, z)
+        found = ascend(Charts(model.at(moved)), anchor, passes[0], noise, passes[1] > 0)
+        evidence = finite(found.log_evidence + log_prior, -jnp.inf)
+        return Probe(moved, evidence, *found[1:])
+
+    return jax.vmap(lane)(z, anchors, noise)

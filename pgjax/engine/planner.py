@@ -1,0 +1,91 @@
+"""Choosing what an iteration does. Choices rest on counts, never the clock, so runs repeat."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from pgjax.engine.iteration import Plan, Sweep
+from pgjax.kernels.gibbs import Update, run_update
+from pgjax.kernels.lookahead import bounded_memory
+from pgjax.numerics import trees
+from pgjax.targets.model import ModelTarget
+from pgjax.targets.parameters import dimension
+
+PLAIN_PARTICLES = 16
+GUIDED_PARTICLES = 8
+MOST_TRIED = 16  # parameters; past this, independent tries are rarely accepted
+_MOST_PARTICLES = 1024
+_MOST_PARTICLE_STEPS = 1 << 22
+
+
+class Options(NamedTuple):
+    """What the user decided; None leaves the choice to pgjax."""
+
+    num_particles: int | None = None
+    method: str | None = None
+    resampling: str | None = None
+    guide: bool = True
+    update: Update | None = None
+
+
+def plain_plan(model: ModelTarget, options: Options) -> Plan:
+    layout = model.layout
+    method = options.method or ("trace" if layout.memory is None else "backward")
+    if method != "trace":
+        bounded_memory(model)
+    drawn = _drawn_by(model, options.update)
+    discrete = tuple(n for n, p in layout.parameters.items() if p.discrete and n not in drawn)
+    continuous = tuple(name for name in layout.continuous if name not in drawn)
+    # Tracing loses the early path to resampling, so it needs a scheme that resamples little.
+    resampling = options.resampling or ("systematic" if method == "trace" else "multinomial")
+    sweep = Sweep(options.num_particles or PLAIN_PARTICLES, resampling)
+    return Plan(method, sweep, None, options.update, continuous, discrete)
+
+
+def _drawn_by(model: ModelTarget, update: Update | None) -> set[str]:
+    if update is None:
+        return set()
+
+    def run(model: ModelTarget) -> dict[str, jax.Array]:
+        theta = {name: trees.zeros(p) for name, p in _shapes(model).items()}
+        return run_update(jax.random.key(0), model, update, theta, model.blank_path())
+
+    return set(jax.eval_shape(run, model))
+
+
+def _shapes(model: ModelTarget) -> dict[str, jax.ShapeDtypeStruct]:
+    return {n: jax.ShapeDtypeStruct(p.shape, p.dtype) for n, p in model.layout.parameters.items()}
+
+
+def guided_plan(
+    model: ModelTarget, options: Options, plain: Plan, stride: int, alone: bool
+) -> Plan:
+    if stride > 1 and plain.method != "trace":
+        stride = max(stride, bounded_memory(model))
+    size = options.num_particles or GUIDED_PARTICLES
+    sweep = Sweep(size, options.resampling or "killing", stride if stride < model.length else 1)
+    tries = 0
+    if 0 < dimension(model, plain.continuous) <= MOST_TRIED:
+        tries = 32 if model.layout.gaussian_size <= 3 else 8
+    beside = None if alone else plain.plain
+    return replace(plain, plain=beside, guided=sweep, tries=tries, records_path=True)
+
+
+def revised(model: ModelTarget, options: Options, plan: Plan, rate: np.ndarray) -> Plan:
+    """Spend more where the path changed too rarely. `rate` is its update rate at each time."""
+    size = min(sweep.num_particles for sweep in (plan.guided, plan.plain) if sweep)
+    rate = rate / (1 - 1 / size)
+    if rate.min() > 0.15 and np.quantile(rate, 0.1) > 0.4:
+        return plan
+    if plan.guided and not plan.plain:
+        if plan.guided.stride > 1:
+            size = options.num_particles or 2 * GUIDED_PARTICLES
+            return replace(plan, guided=plan.guided._replace(num_particles=size, stride=1))
+        return replace(plan, plain=plain_plan(model, options).plain)
+    assert plan.plain is not None
+    most = min(_MOST_PARTICLES, _MOST_PARTICLE_STEPS // model.length)
+    size = plan.plain.num_particles * (4 if rate.min() > 0.02 else 8)
+    size = options.num_particles or max(min(size, most), plan.plain.num_particles)
+    return replace(plan, plain=plan.plain._replace(num_particles=size))

@@ -1,0 +1,1 @@
+"""What users call to fit a model, and what they get back."""

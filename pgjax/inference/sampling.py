@@ -1,0 +1,175 @@
+"""`sample`: from a model and a series to joint draws of parameters and path."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+from jax import Array
+from tqdm.auto import tqdm
+
+from pgjax.engine.chunks import Batch, Draw, Run, advance
+from pgjax.engine.diagnosis import SamplingError, explain
+from pgjax.engine.planner import Options
+from pgjax.engine.precision import single_precision_agrees
+from pgjax.engine.warmup import Warmup
+from pgjax.frontends import data
+from pgjax.frontends.state_space import StateSpaceModel, conditioned
+from pgjax.inference.result import as_tree, choices
+from pgjax.kernels.gibbs import Update
+from pgjax.kernels.options import METHODS, check_choice, check_count, check_system_size
+from pgjax.kernels.resampling import SCHEMES
+from pgjax.numerics import trees
+from pgjax.targets.model import ModelTarget
+
+
+def sample(
+    key: Array,
+    model: StateSpaceModel,
+    y: Any,
+    *,
+    inputs: Any = None,
+    num_chains: int = 4,
+    num_warmup: int = 1000,
+    num_samples: int = 1000,
+    num_particles: int | None = None,
+    method: str | None = None,
+    resampling: str | None = None,
+    guide: bool = True,
+    update: Update | None = None,
+    init: Any = None,
+    thinning: int = 1,
+    progress: bool = True,
+) -> xr.DataTree:
+    """Draw from the joint posterior of the parameters and the hidden path.
+
+    Args:
+        key: a JAX key. The same key gives the same draws.
+        model: the model.
+        y: the series, with time first and NaN for gaps; a dict or table if it has named parts.
+        inputs: an array or pytree with one row for each time, which the model sees as `u`.
+        num_chains: how many chains to run.
+        num_warmup: iterations that find the posterior and tune the moves, and are not kept.
+        num_samples: iterations after warm-up; `num_samples // thinning` of them are kept.
+        num_particles: at least 2. Here and below, None lets pgjax choose.
+        method: "backward", "ancestor" or "trace".
+        resampling: "multinomial", "killing" or "systematic".
+        guide: whether to derive a look-ahead proposal, and keep it if it helps.
+        update: `update(key, theta, path, y)` returns exact draws of some parameters given the
+            rest. pgjax moves the others.
+        init: starting values for some or all parameters, on their own scale.
+        thinning: keep one iteration in this many.
+        progress: whether to show a progress bar.
+
+    Returns:
+        The groups `posterior`, `states`, `sample_stats` and `observed_data`. The attributes
+        record the choices made.
+
+    Raises:
+        SamplingError: if no start is found, or a sweep is unavailable after warm-up.
+    """
+    options = Options(num_particles, method, resampling, guide, update)
+    _check_call(key, model, options, num_chains, num_warmup, num_samples, thinning)
+
+    def build(double: bool) -> ModelTarget:
+        with jax.enable_x64(double):
+            return conditioned(model, y, inputs, keep_point_masses=False)
+
+    wide = build(True)
+    observed = jax.tree.map(np.asarray, wide.data[0])
+    times = data.time_labels(y, trees.length(observed))
+    check_system_size(num_particles or 2, len(times))
+    total = num_warmup + num_samples // thinning * thinning
+    with tqdm(total=total, desc="warm-up", disable=not progress) as bar:
+
+        def warm_up(target: ModelTarget) -> tuple[Array, Run]:
+            bar.reset()
+            given = target.layout.checked_parameters({} if init is None else init, "init")
+            warmup = Warmup(key, target, options, num_warmup)
+            run = warmup.begin(num_chains, given)
+            while run.iteration < num_warmup:
+                run = warmup.window(run, bar.update)
+            return warmup.chain_key, run
+
+        target, (chain_key, run) = _in_enough_precision(wide, build, warm_up)
+        bar.set_description("sampling")
+        with jax.enable_x64(target is wide):
+            describe = functools.partial(as_tree, y=observed, times=times)
+            return _draw(chain_key, target, run, total - num_warmup, thinning, bar.update, describe)
+
+
+def _check_call(
+    key: Any, model: Any, options: Options, chains: int, warmup: int, samples: int, thinning: int
+) -> None:
+    if not isinstance(key, jax.Array | np.ndarray) or jax.random.key_data(key).ndim != 1:
+        raise TypeError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}.")
+    if not isinstance(model, StateSpaceModel):
+        raise TypeError(f"model must be a StateSpaceModel, not a {type(model).__name__}.")
+    check_count("num_chains", chains, 1)
+    check_count("num_warmup", warmup, 0)
+    check_count("thinning", thinning, 1)
+    check_count("num_samples", samples, thinning)
+    if options.num_particles is not None:
+        check_count("num_particles", options.num_particles, 2)
+    if options.method is not None:
+        check_choice("method", options.method, METHODS)
+    if options.resampling is not None:
+        check_choice("resampling", options.resampling, SCHEMES)
+    if not isinstance(options.guide, bool | np.bool_):
+        raise TypeError(f"guide must be True or False, not {options.guide!r}.")
+    if options.update is not None and not callable(options.update):
+        raise TypeError("update must be a function of (key, theta, path, y).")
+
+
+def _in_enough_precision(
+    wide: ModelTarget,
+    build: Callable[[bool], ModelTarget],
+    warm_up: Callable[[ModelTarget], tuple[Array, Run]],
+) -> tuple[ModelTarget, tuple[Array, Run]]:
+    """Warm up in 32 bits, which is faster, and again in 64 unless the two then agree."""
+    if not jax.config.read("jax_enable_x64") and not data.needs_double_precision(wide.data):
+        narrow = build(False)
+        with contextlib.suppress(SamplingError):
+            warmed = warm_up(narrow)
+            if single_precision_agrees(narrow, wide, warmed[1].chains):
+                return narrow, warmed
+    with jax.enable_x64(True):
+        return wide, warm_up(wide)
+
+
+def _draw(
+    key: Array,
+    target: ModelTarget,
+    run: Run,
+    count: int,
+    thinning: int,
+    report: Callable[[int], Any],
+    describe: Callable[..., xr.DataTree],
+) -> xr.DataTree:
+    store: Draw | None = None
+    done, changes = 0, 0
+    for run, batch in advance(key, target, run, count, thinning=thinning, adapt=False):  # noqa: B020
+        if store is None:
+            shape = len(batch.done), count // thinning
+            store = jax.tree.map(lambda a, s=shape: np.empty(s + a.shape[2:], a.dtype), batch.draws)
+        made = int(batch.done.min())
+        rows = slice(done // thinning, (done + made) // thinning)
+        for kept, new in zip(jax.tree.leaves(store), jax.tree.leaves(batch.draws), strict=True):
+            kept[:, rows] = new[:, : rows.stop - rows.start]
+        done, changes = done + made, changes + batch.changes
+        report(made)
+        if batch.failures.any():
+            so_far = jax.tree.map(lambda a, rows=rows: a[:, : rows.stop], store)
+            rate = np.minimum(changes / max(done, 1), 1)
+            draws = describe(so_far, rate, attrs=choices(run) | {"complete": 0})
+            raise SamplingError(_failure(target, run, batch, done), draws)
+    return describe(store, changes / done, attrs=choices(run) | {"complete": 1})
+
+
+def _failure(target: ModelTarget, run: Run, batch: Batch, iteration: int) -> str:
+    chain = int(batch.done.argmin())
+    info, path = jax.tree.map(lambda a: a[chain], (batch.last, run.chains.path))
+    return f"Chain {chain} failed in iteration {iteration} after warm-up, {explain(target, info.attempted, path, int(info.failed_at))}."

@@ -1,0 +1,1 @@
+"""Moves of θ that leave the joint posterior invariant."""

@@ -1,0 +1,71 @@
+"""Several times taken as one step, so that the filter resamples only between blocks.
+
+Under a good guide the weights barely move from one time to the next. Skipping those resamplings
+costs little mixing, and lets the densities of a whole block be computed as one vector.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pgjax.numerics import trees
+from pgjax.numerics.noise import Source
+from pgjax.numerics.trees import Tree
+from pgjax.targets.feynman_kac import Steps
+
+
+class Blocks(Steps):
+    """A draw is `size` draws of `steps`. With `size >= memory`, the memory in blocks is 1."""
+
+    def __init__(self, steps: Steps, size: int, memory: int) -> None:
+        self._steps, self._size, self._memory = steps, size, memory
+        self._length = trees.length(steps.rows)
+        self.start = steps.start
+        exists = jnp.arange(self._length + -self._length % size) < self._length
+        self.rows = self.split(steps.rows), exists.reshape(-1, size)
+        recall = steps.recall
+        self.recall = recall and (lambda block: recall(jax.tree.map(lambda a: a[-1], block)))
+
+    def split(self, path: Tree) -> Tree:
+        """(T, ...) to (blocks, size, ...); the last block is filled up with copies."""
+
+        def fold(a: Array) -> Array:
+            filling = trees.repeat(a[-1], -self._length % self._size)
+            blocks = -(-self._length // self._size)
+            return jnp.concatenate([a, filling]).reshape(blocks, self._size, *a.shape[1:])
+
+        return jax.tree.map(fold, path)
+
+    def merge(self, blocks: Tree) -> Tree:
+        return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[: self._length], blocks)
+
+    def noise(self, source: Source, shape: tuple[int, ...]) -> Tree:
+        return self._steps.noise(source, (*shape, self._size))
+
+    def propose(self, carry: Tree, row: Tree, noise: Tree) -> Tree:
+        def step(carry: Tree, now: Tree) -> tuple[Tree, Tree]:
+            draw = self._steps.propose(carry, *now)
+            return self._steps.advance(carry, now[0], draw), draw
+
+        return lax.scan(step, carry, (row[0], noise))[1]
+
+    def advance(self, carry: Tree, row: Tree, draw: Tree) -> Tree:
+        if self.recall is not None:
+            return self.recall(draw)
+        return lax.scan(lambda c, now: (self._steps.advance(c, *now), None), carry, (row[0], draw))[
+            0
+        ]
+
+    def log_potential(self, carry: Tree, row: Tree, draw: Tree) -> Array:
+        rows, exists = row
+        parents = self._steps.history(carry, rows, draw)
+        terms = jnp.where(exists, jax.vmap(self._steps.log_potential)(parents, rows, draw), 0.0)
+        return terms.sum()
+
+    def log_link(self, carry: Tree, row: Tree, draw: Tree) -> Array:
+        total = jnp.zeros(())
+        for j in range(self._memory):
+            (now, exists), value = jax.tree.map(lambda a, j=j: a[j], (row, draw))
+            total += jnp.where(exists, self._steps.log_link(carry, now, value), 0.0)
+            carry = self._steps.advance(carry, now, value)
+        return total

@@ -1,0 +1,86 @@
+"""A model's draws and carries in unconstrained coordinates, where a Gaussian guide lives."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pgjax.laws.coordinates import natural_chart, support_chart
+from pgjax.laws.validity import Law
+from pgjax.numerics import trees
+from pgjax.numerics.trees import Tree
+from pgjax.targets.layout import placeholder
+from pgjax.targets.model import ModelSteps, Phase, Row, Visit
+
+
+class Charts:
+    """A draw is a vector v, padded with zeros if a phase draws less. A carry is a vector s."""
+
+    def __init__(self, steps: ModelSteps) -> None:
+        self.steps, self.size = steps, steps.layout.gaussian_size
+        row, carried = trees.take(steps.rows, 0), steps.later.stage.carried
+        sites = steps.visit(steps.later, steps.start, row, lambda _, law: placeholder(law)).sites
+        self._carry_charts = {
+            leaf: support_chart(sites.latent[carried[leaf]].law) if leaf in carried else None
+            for leaf in steps.layout.random_leaves
+        }
+
+    def visit(self, phase: Phase, carry: Tree, row: Row, v: Array) -> tuple[Visit, Array]:
+        """Run the step at the draw with coordinates `v`; also return the log Jacobian."""
+        cursor, log_jacobians = trees.Cursor(v), []
+
+        def choose(_: str, law: Law) -> Array:
+            chart = natural_chart(law)
+            value, log_jacobian = chart.value(cursor(chart.shape(law)))
+            log_jacobians.append(log_jacobian)
+            return value
+
+        return self.steps.visit(phase, carry, row, choose), sum(log_jacobians, jnp.zeros(()))
+
+    def draw(self, carry: Tree, row: Row, v: Array) -> tuple[Tree, Array]:
+        """The draw with coordinates `v`, and the log Jacobian."""
+
+        def compute(phase: Phase) -> tuple[Tree, Array]:
+            visit, log_jacobian = self.visit(phase, carry, row, v)
+            return self.steps.pack(phase, visit.sites), log_jacobian
+
+        return self.steps.either(row, compute)
+
+    def locate(self, carry: Tree, row: Row, draw: Tree) -> tuple[Array, Array]:
+        """The coordinates of `draw`, and the same log Jacobian."""
+
+        def compute(phase: Phase) -> tuple[Array, Array]:
+            parts, log_jacobian = [], jnp.zeros(())
+            for site in self.steps.replay(phase, carry, row, draw).sites.latent.values():
+                chart = natural_chart(site.law)
+                parts.append(chart.coordinates(site.value))
+                log_jacobian += chart.log_jacobian(parts[-1], site.value)
+            return trees.join(parts, self.size), log_jacobian
+
+        return self.steps.either(row, compute)
+
+    def locate_path(self, path: Tree) -> Array:
+        parents = self.steps.history(self.steps.start, self.steps.rows, path)
+        return jax.vmap(self.locate)(parents, self.steps.rows, path)[0]
+
+    def state(self, carry: Tree) -> Array:
+        """s: the part of `carry` that depends on draws."""
+        leaves = jax.tree.leaves(carry)
+        # A first state may lie outside the later support. Any finite value keeps a guide exact.
+        return trees.join(
+            [
+                leaves[i] if c is None or c.is_identity else finite(c.coordinates(leaves[i]))
+                for i, c in self._carry_charts.items()
+            ]
+        )
+
+    def with_state(self, carry: Tree, s: Array) -> Tree:
+        leaves, structure = jax.tree.flatten(carry)
+        cursor = trees.Cursor(s)
+        for i, chart in self._carry_charts.items():
+            piece = cursor(leaves[i].shape)
+            leaves[i] = piece if chart is None else chart.transform(piece)
+        return jax.tree.unflatten(structure, leaves)
+
+
+def finite(array: Array, otherwise: Array | float = 0.0) -> Array:
+    return jnp.where(jnp.isfinite(array), array, otherwise)

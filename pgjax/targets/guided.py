@@ -1,0 +1,202 @@
+"""A target whose proposals look ahead, through a Gaussian approximation of the model.
+
+With q the approximation's step and h its likelihood of later observations, the potential is
+`f·g·h[t] / (q·h[t-1])`. The h's cancel along a path, so the posterior is the model's own however
+poor the approximation is. It may depend on θ and the anchor, but never on the current path.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pgjax.laws.density import LOG_ROOT_TWO_PI
+from pgjax.numerics import trees
+from pgjax.numerics.linalg import diagonal, dot, invert_lower
+from pgjax.numerics.loops import scan
+from pgjax.numerics.noise import Source
+from pgjax.numerics.trees import Tree
+from pgjax.targets.charts import Charts, finite
+from pgjax.targets.expansion import Gaussian, approximate
+from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
+from pgjax.targets.model import ModelTarget, Row, add_logs
+from pgjax.targets.parameters import dimension, unconstrain
+
+
+class Anchor(NamedTuple):
+    """The path to expand around: `path + slope·(z - centre)`, with z the unconstrained θ."""
+
+    path: Array  # (T, D), unconstrained
+    slope: Array  # (d, T, D); d is 0 for an anchor that does not move
+    centre: Array  # (d,)
+
+
+class _Row(NamedTuple):
+    model: Row
+    now: Gaussian
+    next: Gaussian  # its look-ahead is zero past the last time
+
+
+class Rollout(NamedTuple):
+    """One step of the path that some noise leads to."""
+
+    draw: Tree
+    coordinates: Array
+    log_joint: Array  # in coordinates
+    log_potential: Array
+
+
+class GuidedSteps(Steps):
+    def __init__(self, charts: Charts, gaussian: Gaussian) -> None:
+        self._charts, self._model = charts, charts.steps
+        self.start, self.recall = self._model.start, self._model.recall
+        self.rows = _Row(self._model.rows, gaussian, trees.roll(gaussian, -1))
+
+    def noise(self, source: Source, shape: tuple[int, ...]) -> Array:
+        return source.normal((*shape, self._charts.size))
+
+    def propose(self, carry: Tree, row: _Row, noise: Array) -> Tree:
+        return self._charts.draw(carry, row.model, self._coordinates(carry, row, noise))[0]
+
+    def advance(self, carry: Tree, row: _Row, draw: Tree) -> Tree:
+        return self._model.advance(carry, row.model, draw)
+
+    def log_potential(self, carry: Tree, row: _Row, draw: Tree) -> Array:
+        noise, log_jacobian = self._noise_of(carry, row, draw)
+        log_joint = self._model.log_joint(carry, row.model, draw) + log_jacobian
+        # A draw on the boundary of its support has no coordinates.
+        log_joint = jnp.where(jnp.isfinite(noise).all(), log_joint, -jnp.inf)
+        return self._log_potential(carry, row, draw, noise, log_joint)
+
+    def log_link(self, carry: Tree, row: _Row, draw: Tree) -> Array:
+        twist = -self._log_lookahead(row.now, carry)
+        if self._model.layout.memory != 1:
+            twist += self._log_lookahead(row.next, self.advance(carry, row, draw))
+        return add_logs(self._model.log_link(carry, row.model, draw), twist)
+
+    def whiten(self, path: Tree) -> Array:
+        """The noise ε, with shape (T, D), from which the guide would draw `path`."""
+        parents = self.history(self.start, self.rows, path)
+        return jax.vmap(self._noise_of)(parents, self.rows, path)[0]
+
+    def colour(
+        self,
+        noise: Array,
+        keep: Callable[[Rollout], Tree],
+        baseline: Array | None = None,
+        *,
+        fuse: bool = True,
+    ) -> tuple[Array, Tree]:
+        """Draw a path from `noise`: the inverse of `whiten`.
+
+        Returns log p(noise, y | θ), and what `keep` takes from each step. Taking a `baseline` from
+        each step's term keeps the sum small, and so accurate, on a long series.
+        """
+
+        def step(state: tuple[Tree, Array], now: tuple[_Row, Array, Array]) -> tuple[Tree, Tree]:
+            (carry, total), (row, noise, baseline) = state, now
+            noise = self._without_padding(row, noise)
+            v = self._coordinates(carry, row, noise)
+            draw, log_jacobian = self._charts.draw(carry, row.model, v)
+            log_joint = add_logs(log_jacobian, self._model.log_joint(carry, row.model, draw))
+            log_determinant = self._log_determinant(row)
+            log_potential = self._log_potential(carry, row, draw, noise, log_joint)
+            state = self.advance(carry, row, draw), total + (log_joint + log_determinant - baseline)
+            return state, keep(Rollout(draw, v, log_joint, log_potential))
+
+        rows = self.rows, noise, jnp.zeros(len(noise)) if baseline is None else baseline
+        (_, total), kept = scan(step, (self.start, jnp.zeros(())), rows, fuse=fuse)
+        return total, kept
+
+    def baseline(self, path: Tree) -> Array:
+        """Roughly each step's term in `colour`, for noise that leads near `path`."""
+        return finite(self._model.log_terms(path) + jax.vmap(self._log_determinant)(self.rows))
+
+    def _mean(self, carry: Tree, row: _Row) -> Array:
+        return row.now.mean + dot(row.now.gain, self._charts.state(carry) - row.now.parent)
+
+    def _coordinates(self, carry: Tree, row: _Row, noise: Array) -> Array:
+        return self._mean(carry, row) + dot(row.now.factor, noise)
+
+    def _noise_of(self, carry: Tree, row: _Row, draw: Tree) -> tuple[Array, Array]:
+        v, log_jacobian = self._charts.locate(carry, row.model, draw)
+        return dot(invert_lower(row.now.factor), v - self._mean(carry, row)), log_jacobian
+
+    def _used(self, row: _Row) -> Array | int:
+        first, later = self._model.first.stage.size or 0, self._model.later.stage.size or 0
+        return first if first == later else jnp.where(row.model.is_first, first, later)
+
+    def _without_padding(self, row: _Row, noise: Array) -> Array:
+        used = self._used(row)
+        return (
+            noise if isinstance(used, int) else jnp.where(jnp.arange(len(noise)) < used, noise, 0)
+        )
+
+    def _log_determinant(self, row: _Row) -> Array:
+        return jnp.log(diagonal(row.now.factor)).sum()
+
+    def _log_lookahead(self, gaussian: Gaussian, carry: Tree) -> Array:
+        change = self._charts.state(carry) - gaussian.parent
+        return dot(change, gaussian.slope - 0.5 * dot(gaussian.curvature, change))
+
+    def _log_potential(
+        self, carry: Tree, row: _Row, draw: Tree, noise: Array, log_joint: Array
+    ) -> Array:
+        constant = self._log_determinant(row) + self._used(row) * LOG_ROOT_TWO_PI
+        twist = self._log_lookahead(row.next, self.advance(carry, row, draw))
+        twist -= self._log_lookahead(row.now, carry)
+        ratio = twist + 0.5 * dot(noise, noise) + constant
+        # The look-ahead overflows only for a particle that has run away.
+        return add_logs(jnp.where(jnp.isfinite(ratio), ratio, -jnp.inf), log_joint)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Guided(FeynmanKac):
+    base: ModelTarget
+    anchor: Anchor
+
+    @property
+    def model(self) -> ModelTarget:
+        return self.base
+
+    def gaussian(self, theta: Theta, *, fuse: bool = True) -> Gaussian:
+        path, slope, centre = self.anchor
+        if len(centre):
+            change = finite(unconstrain(self.base, theta, self.base.layout.continuous) - centre)
+            path = path + _combine(change, slope)
+        return approximate(Charts(self.base.at(theta)), path, fuse=fuse)
+
+    def at(self, theta: Theta, gaussian: Gaussian | None = None) -> GuidedSteps:
+        """Pass `gaussian` if it has already been computed for `theta`."""
+        return GuidedSteps(Charts(self.base.at(theta)), gaussian or self.gaussian(theta))
+
+
+def guide(target: FeynmanKac, anchor: Anchor) -> Guided:
+    """A target with the same posterior, whose proposals look ahead. See `find_anchor`."""
+    model = target.model
+    check_guidable(model)
+    anchor = Anchor(*(jnp.asarray(a, float) for a in anchor))
+    shape, size = (model.length, model.layout.gaussian_size), len(anchor.centre)
+    fits = size in (0, dimension(model, model.layout.continuous))
+    if not fits or anchor.path.shape != shape or anchor.slope.shape != (size, *shape):
+        raise ValueError("The anchor's shapes do not fit this target. Make one with find_anchor.")
+    return Guided(model, anchor)
+
+
+def check_guidable(model: ModelTarget) -> None:
+    if not model.layout.gaussian_size:
+        raise ValueError(
+            "A Gaussian guide needs continuous states whose distributions have a centre and a "
+            "scale. Use this target as it is."
+        )
+
+
+def _combine(weights: Array, paths: Array) -> Array:
+    if len(weights) > 16:
+        return jnp.tensordot(weights, paths, 1, precision="highest")
+    # Written out, it fuses with its consumer in whichever layout that has.
+    return sum((weights[j] * paths[j] for j in range(1, len(weights))), weights[0] * paths[0])
