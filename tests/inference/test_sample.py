@@ -53,6 +53,8 @@ def test_groups_and_dimensions(fit):
 
 
 def test_arviz_reads_the_result(fit):
+    if az.__version__.startswith("0."):  # Before 1.0, ArviZ reads no `DataTree` directly.
+        fit = az.from_datatree(fit)
     summary = az.summary(fit)
     assert list(summary.index) == ["drift"]
     assert float(summary.loc["drift", "r_hat"]) < 1.02
@@ -198,7 +200,7 @@ def test_named_parts_become_variables():
     assert_chain_gaussian(draws, law.mean, law.covariance)
 
 
-def test_nile_smoother_at_the_defaults():
+def test_nile_smoother_at_the_defaults(recwarn):
     flow = nile.load().data["volume"].to_numpy()
     model = pgjax.StateSpaceModel(
         prior={"level_sd": 38.0, "noise_sd": 123.0},
@@ -212,6 +214,7 @@ def test_nile_smoother_at_the_defaults():
     law = kalman_smoother(system, flow)
     assert fit.states["x"].shape == (4, 1000, 100)
     assert_chain_gaussian(fit.states["x"].values, law.mean, law.covariance, pairs=False)
+    assert [str(w.message) for w in recwarn if issubclass(w.category, UserWarning)] == []
 
 
 @pytest.mark.parametrize(
