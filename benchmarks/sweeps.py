@@ -68,7 +68,7 @@ CASES = {
 
 
 def best_layout(chain: Callable[[Array], Any], num_chains: int) -> float:
-    """The seconds for all chains: one after another, or vectorised in groups, whichever is faster."""
+    """The seconds for all chains: one by one, or vectorised in groups, whichever is faster."""
     keys = jax.random.split(jax.random.key(0), num_chains)
     single = jax.jit(chain)
     seconds = [num_chains * first_and_best(lambda: single(keys[0]))[1]]
@@ -79,7 +79,7 @@ def best_layout(chain: Callable[[Array], Any], num_chains: int) -> float:
 
 
 def measure(case: Case, length: int, size: int, num_chains: int, work: float) -> list[float]:
-    """Nanoseconds for the textbook sweep, `sample` and a jitted `sweep`, and `sample`'s first call."""
+    """Nanoseconds for the textbook sweep, `sample` and a jitted `sweep`, then compile time."""
     y = 0.6 * np.random.default_rng(0).standard_normal((length, *case.row_shape))
     steps = length * size * num_chains
     count = max(round(work / steps), 2)
@@ -124,9 +124,8 @@ def main(arguments: list[str] | None = None) -> None:
             cells = peer, sample, peer / sample, sweep, peer / sweep, compiling
             print(f"| {size} | {chains} |", *(f"{cell:.1f} |" for cell in cells), flush=True)
     for name, column in zip(("sample", "jitted sweep"), zip(*ratios, strict=True), strict=True):
-        print(
-            f"{name}: geometric mean {statistics.geometric_mean(column):.2f}, worst {min(column):.2f}"
-        )
+        mean = statistics.geometric_mean(column)
+        print(f"{name}: geometric mean {mean:.2f}, worst {min(column):.2f}")
     print(footer())
 
 

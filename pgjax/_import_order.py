@@ -10,5 +10,5 @@ import numpyro.distributions
 
 for _name, _module in list(sys.modules.items()):
     _package, _, _child = _name.rpartition(".")
-    if _package == "numpyro.distributions":
-        vars(numpyro.distributions).setdefault(_child, _module)
+    if _package == "numpyro.distributions" and not hasattr(numpyro.distributions, _child):
+        setattr(numpyro.distributions, _child, _module)

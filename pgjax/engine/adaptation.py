@@ -70,8 +70,8 @@ class Window:
 
 def single_proposal(centre: np.ndarray, covariance: np.ndarray, dtype: Any) -> Proposal:
     """One Student-t, in the shape of a mixture."""
-    repeated = (np.repeat(a[None], COMPONENTS, 0) for a in (centre, covariance))
-    return _proposal(np.full(COMPONENTS, 1 / COMPONENTS), *repeated, dtype)
+    centres, covariances = (np.repeat(a[None], COMPONENTS, 0) for a in (centre, covariance))
+    return _proposal(np.full(COMPONENTS, 1 / COMPONENTS), centres, covariances, dtype)
 
 
 def fit_proposal(z: np.ndarray, old: Proposal) -> Proposal:
@@ -92,19 +92,26 @@ def fit_proposal(z: np.ndarray, old: Proposal) -> Proposal:
     along = white @ ((white**2).sum(1) @ white)
     members = np.eye(parts)[np.argsort(np.argsort(along)) * parts // count].T
     for _ in range(8):
-        mass = members.sum(1) + 1e-9
-        means = members @ white / mass[:, None]
+        mass, means, spreads = _moments(white, members)
         gaps = white - means[:, None]
-        scatter = (gaps * members[..., None]).mT @ gaps + (size + 2) * np.eye(size)
-        spreads = scatter / (mass + size + 2)[:, None, None]
         distance = (gaps @ np.linalg.inv(spreads) * gaps).sum(-1)
         log_odds = (np.log(mass) - 0.5 * np.linalg.slogdet(spreads)[1])[:, None] - 0.5 * distance
         members = np.exp(log_odds - log_odds.max(0))
         members /= members.sum(0)
+    mass, means, spreads = _moments(white, members)
     shares = np.append(0.2, 0.8 * mass / mass.sum())
     centres = np.vstack([centre, centre + means @ factor.T])
     covariances = np.concatenate([covariance[None], 0.85 * factor @ spreads @ factor.T])
     return _proposal(shares, centres, covariances, dtype)
+
+
+def _moments(white: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each component's mass, mean and covariance, shrunk towards the whole's identity."""
+    mass, prior = members.sum(1) + 1e-9, white.shape[1] + 2
+    means = members @ white / mass[:, None]
+    gaps = white - means[:, None]
+    scatter = (gaps * members[..., None]).mT @ gaps + prior * np.eye(white.shape[1])
+    return mass, means, scatter / (mass + prior)[:, None, None]
 
 
 def _proposal(

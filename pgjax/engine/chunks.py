@@ -14,7 +14,7 @@ from jax import Array, lax
 from pgjax.engine.compiler import compiled
 from pgjax.engine.iteration import Chain, Info, Plan, Tuning, iterate
 from pgjax.numerics import trees
-from pgjax.numerics.trees import Tree
+from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.charts import Charts
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
@@ -45,10 +45,10 @@ class Draw(NamedTuple):
 class Evidence(NamedTuple):
     """What warm-up learns from."""
 
-    z: Array
-    coordinates: Array | None  # of the path
-    secant: tuple[Array, Array] | None
-    log_step: Array
+    z: AnyArray
+    coordinates: AnyArray  # of the path
+    secant: AnyArray
+    log_step: AnyArray
 
 
 class Batch(NamedTuple):
@@ -98,8 +98,8 @@ def _group_size(plan: Plan, num_chains: int) -> int:
 def _gather(results: list[tuple[Chain, Batch]], kept: int) -> tuple[Chain, Batch]:
     def on_host(chains: Chain, batch: Batch) -> tuple[Chain, Batch]:
         chains, batch = jax.tree.map(np.asarray, (chains, batch))
-        filled = jax.tree.map(lambda a: a[:kept].swapaxes(0, 1), (batch.draws, batch.evidence))
-        return chains, Batch(*filled, *batch[2:])
+        draws, evidence = jax.tree.map(lambda a: a[:kept].swapaxes(0, 1), batch[:2])
+        return chains, batch._replace(draws=draws, evidence=evidence)
 
     return jax.tree.map(lambda *parts: np.concatenate(parts), *(on_host(*r) for r in results))
 
@@ -130,14 +130,15 @@ def _chunk(
     def step(state: tuple[Array, Chain, Batch]) -> tuple[Array, Chain, Batch]:
         i, chains, batch = state
         chains, info, record = everyone(keys, chains, first + i)
-        records = jax.tree.map(
+        draws, evidence = jax.tree.map(
             lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, i // thinning, 0),
             (batch.draws, batch.evidence),
             record,
         )
         failed = info.failed_at >= 0
-        totals = batch.changes + info.changed, batch.failures + failed
-        return i + 1, chains, Batch(*records, *totals, info, batch.done + (adapt | ~failed))
+        changes, failures = batch.changes + info.changed, batch.failures + failed
+        done = batch.done + (adapt | ~failed)
+        return i + 1, chains, Batch(draws, evidence, changes, failures, info, done)
 
     def unfinished(state: tuple[Array, Chain, Batch]) -> Array:
         return (state[0] < count) & (adapt | ~state[2].failures.any())
@@ -146,7 +147,8 @@ def _chunk(
     _, info, record = trees.zeros(everyone.eval_shape(keys, chains, first))
     none = jnp.zeros(len(ids), jnp.int32)
     changes = jnp.zeros(info.changed.shape, jnp.int32)
-    empty = Batch(*trees.repeat(record, rows), changes, none, info, none)
+    draws, evidence = trees.repeat(record, rows)
+    empty = Batch(draws, evidence, changes, none, info, none)
     return lax.while_loop(unfinished, step, (jnp.int32(0), chains, empty))[1:]
 
 

@@ -63,7 +63,7 @@ def check_probabilities(model: ModelTarget, system: PGState) -> None:
     if model.layout.has_probabilities:
         for (kind, message), flags in _audit(model, system)[1].items():
             if kind == _BAD_SUM and (times := np.flatnonzero(np.asarray(flags).any(1))).size:
-                raise ValueError(f"At {model.program.describe_time(times[0])}, {message}.")
+                raise ValueError(f"At {model.program.describe_time(int(times[0]))}, {message}.")
 
 
 @jax.jit

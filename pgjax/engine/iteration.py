@@ -86,7 +86,7 @@ def iterate(
         theta, trajectory = continuous_move(next(keys), model, theta, path, plan.continuous, metric)
         acceptance = trajectory.accepted.astype(float)
 
-    failures, changed = [], jnp.zeros(model.length, bool)
+    sweeps: list[tuple[Sweep, Steps]] = []
     if plan.guided is not None:
         assert tuning.anchor is not None
         target, moved = Guided(model, tuning.anchor), None
@@ -98,12 +98,11 @@ def iterate(
         if moved is not None:
             theta, path, acceptance = moved.theta, moved.path, moved.accepted.astype(float)
         steps = target.at(theta) if moved is None else moved.steps
-        sweeps = [(plan.guided, steps)]
-    else:
-        sweeps = []
+        sweeps.append((plan.guided, steps))
     if plan.plain is not None:
         sweeps.append((plan.plain, model.at(theta)))
 
+    failures, changed = [], jnp.zeros(model.length, bool)
     for sweep, steps in sweeps:
         path, renewed, failed_at = _sweep(next(keys), model, plan.method, sweep, steps, theta, path)
         changed |= renewed
@@ -113,7 +112,7 @@ def iterate(
     if trajectory is not None:
         metric = trees.select(adapt, adapt_step(metric, trajectory.acceptance), metric)
     kept = trees.select(failed_at < 0, (theta, path), (chain.theta, chain.path))
-    return Chain(*kept, metric), Info(failed_at, theta, changed, acceptance, trajectory)
+    return Chain(kept[0], kept[1], metric), Info(failed_at, theta, changed, acceptance, trajectory)
 
 
 def _sweep(

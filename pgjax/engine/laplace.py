@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from pgjax.engine.compiler import compiled
-from pgjax.numerics.trees import Tree
+from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.charts import Charts, finite
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.mode import ascend
@@ -20,12 +20,12 @@ class Probe(NamedTuple):
     """Each field has a first axis of lanes."""
 
     theta: Theta
-    log_evidence: Array  # of z, up to a constant; minus infinity where undefined
-    mode: Array
+    log_evidence: AnyArray  # of z, up to a constant; minus infinity where undefined
+    mode: AnyArray
     # See `Ascent` for the rest.
     path: Tree
-    coordinates: Array
-    log_potentials: Array
+    coordinates: AnyArray
+    log_potentials: AnyArray
 
 
 def probe(
@@ -36,7 +36,7 @@ def probe(
     newton_steps: int,
     noise: np.ndarray | None = None,
 ) -> Probe:
-    """Take damped Newton steps from `anchors` at each `z`. Discrete parameters are as in `theta`."""
+    """Take damped Newton steps from `anchors` at each `z`. `theta` gives the discrete rest."""
     dtype = jnp.result_type(float)
     anchors = np.broadcast_to(anchors.astype(dtype), (len(z), *anchors.shape[-2:]))
     passes = np.array([newton_steps, noise is not None], np.int32)

@@ -17,7 +17,7 @@ from pgjax.laws.coordinates import gaussian_form, natural_chart, support_chart
 from pgjax.laws.validity import Law
 from pgjax.numerics import trees
 from pgjax.numerics.noise import Source
-from pgjax.numerics.trees import Tree
+from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.charts import Charts, finite
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
@@ -33,15 +33,15 @@ _MOST_PARTICLE_STEPS = 1 << 24
 class Start(NamedTuple):
     theta: Theta
     path: Tree
-    z: Array
-    prior_scale: Array  # of z
-    coordinates: Array | None  # of the path, if it has any
+    z: AnyArray
+    prior_scale: AnyArray  # of z
+    coordinates: AnyArray  # of the path, if it has any
 
 
 def find_start(
     key: Array, model: ModelTarget, given: Theta, num_particles: int, label: int
 ) -> Start:
-    """Start the parameters not `given` near their priors' medians, retrying until a filter lives."""
+    """Start the parameters not `given` near their priors' medians; retry until a filter lives."""
     parameters = model.layout.parameters
     values = {
         n: np.asarray(given.get(n, np.zeros(p.shape)), p.dtype) for n, p in parameters.items()

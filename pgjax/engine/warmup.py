@@ -32,7 +32,7 @@ _POOLED_FROM, _REPLANNED = 0.3, (0.2, 0.3, 0.45, 0.6)
 
 
 class Warmup:
-    """Each window depends only on the `Run` before it, so warm-up can stop and go on between them."""
+    """Each window depends only on the `Run` before it, so warm-up can pause between them."""
 
     def __init__(self, key: Array, model: ModelTarget, options: Options, length: int) -> None:
         self._model, self._options, self._length = model, options, length
@@ -69,7 +69,7 @@ class Warmup:
         theta, path = _stack([(start.theta, start.path) for start in starts])
         return Run(plan, Tuning(), Chain(theta, path, metric))
 
-    def window(self, run: Run, report: Callable[[int], None]) -> Run:
+    def window(self, run: Run, report: Callable[[int], object]) -> Run:
         """Run and learn from the next window. `report` is told of each chunk's iterations."""
         shares = _METRIC_WINDOWS if run.plan.hamiltonian else _WINDOWS
         ends = [

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import xarray as xr
+from jax.core import Tracer
 
 from pgjax.numerics.trees import Tree
 
@@ -21,7 +22,7 @@ def as_arrays(data: Any, name: str) -> Tree:
     if isinstance(data, tuple) and data and all(np.ndim(part) > 0 for part in data):
         parts = [as_arrays(part, f"{name}[{i}]") for i, part in enumerate(data)]
         return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts)
-    array = data if isinstance(data, jax.core.Tracer) else _numeric(data, name)
+    array: Any = data if isinstance(data, Tracer) else _numeric(data, name)
     if array.ndim == 0:
         raise ValueError(f"{name} is a single value. Give one row for each time.")
     if len(array) == 0:
@@ -47,8 +48,8 @@ def _numeric(data: Any, name: str) -> np.ndarray:
             or not hasattr(cell, "__float__")
         ):
             raise TypeError(
-                f"{name} holds {array[position]!r} in row {(*position, 0)[0]}, which is not a number. "
-                "Convert the column to numbers, with NaN for gaps, and put dates in the index."
+                f"{name} holds {array[position]!r} in row {(*position, 0)[0]}, which is not "
+                "a number. Convert the column to numbers, with NaN for gaps and dates in the index."
             )
     return cells.astype(float)
 
@@ -78,7 +79,7 @@ def time_labels(y: Any, length: int) -> Any:
 
 
 def concrete_leaves(tree: Tree) -> list[np.ndarray]:
-    return [np.asarray(a) for a in jax.tree.leaves(tree) if not isinstance(a, jax.core.Tracer)]
+    return [np.asarray(a) for a in jax.tree.leaves(tree) if not isinstance(a, Tracer)]
 
 
 def first_row(flags: np.ndarray) -> int | None:
@@ -89,8 +90,7 @@ def first_row(flags: np.ndarray) -> int | None:
 
 def may_have_gaps(y: Tree) -> bool:
     return any(
-        jnp.issubdtype(a.dtype, jnp.floating)
-        and (isinstance(a, jax.core.Tracer) or np.isnan(a).any())
+        jnp.issubdtype(a.dtype, jnp.floating) and (isinstance(a, Tracer) or np.isnan(a).any())
         for a in jax.tree.leaves(y)
     )
 

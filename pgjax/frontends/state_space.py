@@ -240,7 +240,7 @@ class _Program:
         fixed = {
             n: jnp.asarray(v) for n, v in prior.items() if not isinstance(v, dist.Distribution)
         }
-        drawn = {n: numpyro.sample(n, v) for n, v in prior.items() if n not in fixed}
+        drawn = {n: jnp.asarray(numpyro.sample(n, v)) for n, v in prior.items() if n not in fixed}
         return fixed | drawn, fixed
 
     def _rows(self, y: Tree, inputs: Tree) -> _Row:
@@ -250,8 +250,10 @@ class _Program:
         def past(a: Array) -> Array:
             return jnp.stack([a[lags - lag : length - lag] for lag in range(1, lags + 1)], axis=1)
 
-        now = jax.tree.map(lambda a: a[lags:], (times, y, times if inputs is None else inputs))
-        return _Row(*now, jax.tree.map(past, y) if lags else None)
+        t, now, u = jax.tree.map(
+            lambda a: a[lags:], (times, y, times if inputs is None else inputs)
+        )
+        return _Row(t, now, u, jax.tree.map(past, y) if lags else None)
 
     def _observe(self, returned: Any, y: Tree) -> None:
         laws, values = _laws("observation", returned, OBSERVATION), _named(y, OBSERVATION)

@@ -172,4 +172,5 @@ def _draw(
 def _failure(target: ModelTarget, run: Run, batch: Batch, iteration: int) -> str:
     chain = int(batch.done.argmin())
     info, path = jax.tree.map(lambda a: a[chain], (batch.last, run.chains.path))
-    return f"Chain {chain} failed in iteration {iteration} after warm-up, {explain(target, info.attempted, path, int(info.failed_at))}."
+    cause = explain(target, info.attempted, path, int(info.failed_at))
+    return f"Chain {chain} failed in iteration {iteration} after warm-up, {cause}."

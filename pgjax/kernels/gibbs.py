@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax import Array, lax
+from jax.core import Tracer
 
 from pgjax.kernels.backward import simulate_backward, trace_step
 from pgjax.kernels.forward import checked, conditional_filter, impossible_times, run_filter
@@ -55,7 +56,7 @@ def _checked_lineage(lineage: Any, length: int, num_particles: int) -> Array:
         return jnp.zeros(length, jnp.int32)
     if np.shape(lineage) != (length,):
         raise ValueError(f"lineage has shape {np.shape(lineage)}, but needs shape ({length},).")
-    concrete = not isinstance(lineage, jax.core.Tracer)
+    concrete = not isinstance(lineage, Tracer)
     if concrete and not np.isin(lineage, np.arange(num_particles)).all():
         raise ValueError(f"lineage must hold slots from 0 to {num_particles - 1}.")
     return jnp.asarray(lineage, jnp.int32)

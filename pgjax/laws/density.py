@@ -11,6 +11,7 @@ from jax import Array
 from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
+from numpyro.distributions.discrete import ZeroInflatedLogits, ZeroInflatedProbs
 
 from pgjax.laws.validity import Law, core, every, has_valid_arguments, in_support, is_count
 from pgjax.numerics import linalg
@@ -213,8 +214,8 @@ _EXACT_AT_BOUNDARIES: _Formulas = {
     dist.OrderedLogistic: _categorical,
     dist.MultinomialLogits: _multinomial,
     dist.ZeroInflatedPoisson: _zero_inflated,
-    dist.discrete.ZeroInflatedProbs: _zero_inflated,
-    dist.discrete.ZeroInflatedLogits: _zero_inflated,
+    ZeroInflatedProbs: _zero_inflated,
+    ZeroInflatedLogits: _zero_inflated,
     dist.MixtureSameFamily: _mixture,
     dist.MixtureGeneral: _mixture,
 }

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pgjax.numerics.noise import Source
+from pgjax.numerics.trees import AnyArray
 
 _PATH_LENGTH = 1.6  # a quarter turn of a standard normal, after which a draw is independent
 _MOST_STEPS = 32
@@ -15,10 +16,10 @@ _TARGET_ACCEPTANCE = 0.85
 
 
 class Metric(NamedTuple):
-    scale: Array  # (d,) standard deviations, or a (d, d) factor of the covariance
-    log_step: Array
-    caution: Array  # the share of moves that try a far smaller step, so that no chain sticks
-    age: Array  # the number of adaptations since `scale` changed
+    scale: AnyArray  # (d,) standard deviations, or a (d, d) factor of the covariance
+    log_step: AnyArray
+    caution: AnyArray  # the share of moves that try a far smaller step, so that no chain sticks
+    age: AnyArray  # the number of adaptations since `scale` changed
 
 
 class Trajectory(NamedTuple):

@@ -17,7 +17,7 @@ from pgjax.numerics import trees
 from pgjax.numerics.categorical import weights_from
 from pgjax.numerics.linalg import diagonal
 from pgjax.numerics.noise import Source
-from pgjax.numerics.trees import Tree
+from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.guided import Guided, GuidedSteps
 from pgjax.targets.parameters import constrain, unconstrain
@@ -28,10 +28,10 @@ FREEDOM = 4  # of the Student-t that the independent tries come from; even
 class Proposal(NamedTuple):
     """A mixture of Student-t distributions near the posterior of the unconstrained θ."""
 
-    log_shares: Array  # (M,)
-    centres: Array  # (M, d)
-    factors: Array  # (M, d, d), lower triangular
-    inverses: Array  # (M, d, d), of the factors
+    log_shares: AnyArray  # (M,)
+    centres: AnyArray  # (M, d)
+    factors: AnyArray  # (M, d, d), lower triangular
+    inverses: AnyArray  # (M, d, d), of the factors
 
     def log_density(self, z: Array) -> Array:
         """Up to a constant."""
@@ -110,7 +110,7 @@ def multiple_try_move(
 
 
 def _leave(uniforms: Array, log_weights: Array, held: Array) -> Array:
-    """Metropolised Gibbs (Liu, 1996): it stays at `held` less often than a draw from the weights."""
+    """Metropolised Gibbs (Liu, 1996): it stays at `held` less often than a plain draw."""
     lanes = jnp.arange(len(log_weights))
     others = weights_from(jnp.where(lanes == held, -jnp.inf, log_weights))
     proposed = others.draw(uniforms[0])

@@ -41,7 +41,9 @@ def cumulate(weights: Array) -> Array:
         return jnp.where(index[:, None] <= index, weights[:, None], 0).sum(0)
 
     def running_total(weights: Array) -> Array:
-        return lax.scan(lambda total, w: (total + w,) * 2, jnp.zeros_like(weights[0]), weights)[1]
+        return lax.scan(
+            lambda total, w: (total + w, total + w), jnp.zeros_like(weights[0]), weights
+        )[1]
 
     return one_kernel(running_total, weights)
 

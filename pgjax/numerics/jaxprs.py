@@ -24,7 +24,7 @@ class Graph(NamedTuple):
 
     equations: list[JaxprEqn]
     constants: Environment
-    inputs: list[list[Var]]  # one list of leaves per argument
+    inputs: list[list[Any]]  # one list of leaves per argument
     outputs: list[Any]  # variables or literals
     shapes: Any  # the function's result, with a shape and dtype for each leaf
 

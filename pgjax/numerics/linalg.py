@@ -63,4 +63,4 @@ def positive_part(matrix: Array) -> Array:
         return (rest - square, kept + square), None
 
     start = matrix, jnp.zeros_like(matrix)
-    return lax.scan(eliminate, start, np.arange(size), unroll=size <= _WRITTEN_OUT)[0][1]
+    return lax.scan(eliminate, start, jnp.arange(size), unroll=size <= _WRITTEN_OUT)[0][1]

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import __version_info__, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import JaxprEqn
 
@@ -30,7 +30,7 @@ def one_kernel(function: Callable[..., Tree], *args: Tree) -> Tree:
     """Call `function` as one CPU kernel, so that its operations are not dispatched one by one."""
     if jax.default_backend() != "cpu":
         return function(*args)
-    if jax.version.__version_info__ >= (0, 12):
+    if __version_info__ >= (0, 12):
         return _as_small_call(jax.jit(function)(*args))
     # Older compilers abort the process if such a call has a parameter that they optimised away.
     # So every operand is hidden from them on the way in, and is handed back on the way out.

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 Tree = Any
+AnyArray = Any  # a JAX array in compiled code, and a NumPy array on the host
 
 
 def length(tree: Tree) -> int:

@@ -59,7 +59,7 @@ def approximate(
         # Work in the transition's own noise, where nothing cancels however small that noise is.
         scale = invert_lower(e.by_draw)
         drift, offset = -dot(scale, e.by_parent), -dot(scale, e.residual)
-        precision = np.eye(len(v)) + dot(scale.T, dot(h_vv, scale))
+        precision = jnp.eye(len(v)) + dot(scale.T, dot(h_vv, scale))
         root = invert_lower(cholesky(precision[::-1, ::-1])[::-1, ::-1].T)
         factor = dot(scale, root)
         pull = dot(h_vv, drift) if h_vs is None else dot(h_vv, drift) + h_vs

@@ -18,7 +18,7 @@ from pgjax.numerics import trees
 from pgjax.numerics.linalg import diagonal, dot, invert_lower
 from pgjax.numerics.loops import scan
 from pgjax.numerics.noise import Source
-from pgjax.numerics.trees import Tree
+from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.charts import Charts, finite
 from pgjax.targets.expansion import Gaussian, approximate
 from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
@@ -29,9 +29,9 @@ from pgjax.targets.parameters import dimension, unconstrain
 class Anchor(NamedTuple):
     """The path to expand around: `path + slope·(z - centre)`, with z the unconstrained θ."""
 
-    path: Array  # (T, D), unconstrained
-    slope: Array  # (d, T, D); d is 0 for an anchor that does not move
-    centre: Array  # (d,)
+    path: AnyArray  # (T, D), unconstrained
+    slope: AnyArray  # (d, T, D); d is 0 for an anchor that does not move
+    centre: AnyArray  # (d,)
 
 
 class _Row(NamedTuple):

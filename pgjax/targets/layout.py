@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
+from jax.core import Tracer
 from numpyro.distributions import constraints
 
 from pgjax.laws.coordinates import gaussian_form, natural_chart, support_chart
@@ -81,7 +82,7 @@ class Layout:
                     f"{list(self.parameters)}. Remove it, or give it a distribution in the prior."
                 )
             shape, dtype, discrete, *_ = self.parameters[name]
-            concrete = not isinstance(value, jax.core.Tracer)
+            concrete = not isinstance(value, Tracer)
             if discrete and concrete and np.any(np.asarray(value) % 1):
                 raise ValueError(f"{source} has {value} for {name!r}. Give a whole number.")
             checked[name] = jnp.asarray(value, dtype)

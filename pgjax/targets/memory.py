@@ -7,10 +7,10 @@ for none. Any doubt is settled towards a longer memory, which is slower but stil
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.core import Tracer, eval_context
+from jax.extend.core import Literal
 
 from pgjax.numerics import jaxprs
 
@@ -36,8 +36,8 @@ def memory_of(graph: jaxprs.Graph, seeded: Sequence[bool]) -> int | None:
     equations = jaxprs.needed_for(outputs, graph.equations)
     ages = [np.full(var.aval.shape, int(flag)) for var, flag in zip(carry, seeded, strict=True)]
     fresh = {var: np.ones(var.aval.shape, int) for var in draw}
-    known = {v: c for v, c in graph.constants.items() if not isinstance(c, jax.core.Tracer)}
-    with jax.core.eval_context():
+    known = {v: c for v, c in graph.constants.items() if not isinstance(c, Tracer)}
+    with eval_context():
         while (oldest := max((int(a.max(initial=0)) for a in ages), default=0)) <= LONGEST_MEMORY:
             aged = {var: np.where(a > 0, a + 1, 0) for var, a in zip(carry, ages, strict=True)}
             labels = _follow(equations, aged | fresh, dict(known))
@@ -49,13 +49,13 @@ def memory_of(graph: jaxprs.Graph, seeded: Sequence[bool]) -> int | None:
 
 
 def _label(labels: dict[Any, np.ndarray], atom: Any) -> np.ndarray:
-    if isinstance(atom, Literal) or atom not in labels:
-        return np.zeros(atom.aval.shape, int)
-    return labels[atom]
+    if not isinstance(atom, Literal) and atom in labels:
+        return labels[atom]
+    return np.zeros(getattr(atom.aval, "shape", ()), int)
 
 
 def _follow(
-    equations: Sequence[JaxprEqn], labels: dict[Any, np.ndarray], known: dict[Any, Any]
+    equations: Sequence[Any], labels: dict[Any, np.ndarray], known: dict[Any, Any]
 ) -> dict[Any, np.ndarray]:
     """Extend `labels` through `equations`, and `known` by the constant indices among them."""
     for equation in equations:
@@ -70,7 +70,7 @@ def _follow(
     return labels
 
 
-def _ages(equation: JaxprEqn, ages: list[np.ndarray], values: list[Any]) -> list[np.ndarray]:
+def _ages(equation: Any, ages: list[np.ndarray], values: list[Any]) -> list[np.ndarray]:
     name, shapes = equation.primitive.name, [var.aval.shape for var in equation.outvars]
     if name == "jit":
         closed = equation.params["jaxpr"]
