@@ -258,3 +258,23 @@ def _assert_within(name, gap, error):
     if not np.all(scores <= SIGMAS):
         worst = tuple(map(int, np.unravel_index(np.argmax(scores), np.shape(scores))))
         raise Mismatch(f"The {name} at {worst} is off by {np.max(scores):.1f} standard errors.")
+
+
+def forward_backward(initial, transition, likelihood):
+    """Each time's posterior over K states, or over a grid, and the log likelihood."""
+    filtered, log_likelihood = [], 0.0
+    for t, row in enumerate(likelihood):
+        weights = row * (filtered[-1] @ transition if t else initial)
+        filtered.append(weights / weights.sum())
+        log_likelihood += np.log(weights.sum())
+    ahead = np.ones(len(initial))
+    for t in range(len(likelihood) - 2, -1, -1):
+        ahead = normalised(transition @ (likelihood[t + 1] * ahead))
+        filtered[t] = normalised(filtered[t] * ahead)
+    return np.array(filtered), log_likelihood
+
+
+def assert_same_means(before, after):
+    """Paired, independent rows of statistics have equal means."""
+    gaps = np.asarray(after, float) - np.asarray(before, float)
+    _assert_within("statistic", gaps.mean(0), stats.sem(gaps))

@@ -9,7 +9,7 @@ import numpy as np
 from pgjax.engine.iteration import Plan, Sweep
 from pgjax.kernels.gibbs import Update, run_update
 from pgjax.kernels.lookahead import bounded_memory
-from pgjax.numerics import trees
+from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import dimension
 
@@ -48,15 +48,10 @@ def _drawn_by(model: ModelTarget, update: Update | None) -> set[str]:
     if update is None:
         return set()
 
-    def run(model: ModelTarget) -> dict[str, jax.Array]:
-        theta = {name: trees.zeros(p) for name, p in _shapes(model).items()}
+    def run(model: ModelTarget, theta: Theta) -> Theta:
         return run_update(jax.random.key(0), model, update, theta, model.blank_path())
 
-    return set(jax.eval_shape(run, model))
-
-
-def _shapes(model: ModelTarget) -> dict[str, jax.ShapeDtypeStruct]:
-    return {n: jax.ShapeDtypeStruct(p.shape, p.dtype) for n, p in model.layout.parameters.items()}
+    return set(jax.eval_shape(run, model, model.layout.blank_theta()))
 
 
 def guided_plan(

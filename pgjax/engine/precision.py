@@ -1,43 +1,93 @@
-"""Whether 32-bit floats are enough for a model and its data."""
+"""Whether 32-bit floats are enough for a model and its data, and running in 64 when not."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from pgjax.engine.iteration import Chain
-from pgjax.numerics import trees
+from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 
 _TOLERANCE = 0.03  # in the log density of the whole path
+_LARGEST_COUNT = 4096  # in a state: the log factorial of more is wrong in the third decimal
+_NUDGES = np.array([-61, -37, -19, -7, 0, 11, 29, 53])  # in gaps between neighbouring floats
 
 
-def single_precision_agrees(single: ModelTarget, double: ModelTarget, chains: Chain) -> bool:
-    """Compare the log density in both precisions, at a few chains' states.
+def single_precision_suffices(model: ModelTarget, chains: Chain) -> bool:
+    """Whether the log density is smooth and nearly flat over the floats around a chain's state.
 
-    In 64 bits the state is first moved by less than 32 bits can resolve. That also catches a
-    posterior that is narrower than the gap between neighbouring floats.
+    It is rough if large terms cancel, as in the probability of a count of a million, and steep if
+    the posterior is about as narrow as the gap between floats.
     """
-    rng = np.random.default_rng(0)
+    rng, state = np.random.default_rng(0), jax.tree.map(lambda a: np.asarray(a[0]), chains[:2])
+
+    def is_count(a: np.ndarray) -> bool:
+        return a.dtype.kind != "f" or bool((a == np.round(a)).all())
 
     def nudged(a: np.ndarray) -> np.ndarray:
-        if a.dtype.kind != "f":
-            return a.astype(np.int64) if a.dtype.kind == "i" else a
-        whole = (a == np.round(a)).all() and np.abs(a).max(initial=0) < 2**23 and np.ptp(a) >= 1
-        return a.astype(float) * (1 + (not whole) * 2.0**-25 * rng.choice([-1, 1], a.shape))
+        gap = 0 if is_count(a) else np.spacing(np.abs(a)) + _floor(a)
+        line = np.multiply.outer(_NUDGES, gap * rng.choice([-1, 1], a.shape))
+        return (a + line).astype(a.dtype)
 
-    for index in range(min(trees.length(chains), 2)):
-        state = jax.tree.map(lambda a, index=index: np.asarray(a[index]), chains[:2])
-        with jax.enable_x64(False):
-            rough = np.asarray(_terms(single, *state))
-        with jax.enable_x64(True):
-            exact = np.asarray(_terms(double, *jax.tree.map(nudged, state)))
-        if not np.linalg.norm(exact - rough) < _TOLERANCE:
-            return False
-    return True
+    counts = [np.abs(a * 1.0).max(initial=0) for a in jax.tree.leaves(state) if is_count(a)]
+    terms = np.asarray(_terms(model, *jax.tree.map(nudged, state)), float)
+    if max(counts, default=0) > _LARGEST_COUNT or not np.isfinite(terms[_NUDGES == 0]).all():
+        return False
+    terms = terms[:, np.isfinite(terms).all(0)]  # the rest lie at the edge of a support
+    (_, slope, _), squares, *_ = np.polyfit(_NUDGES, terms, 2, full=True)
+    return bool(np.sum(squares / (len(_NUDGES) - 3) + slope**2) < _TOLERANCE**2)
+
+
+def _floor(a: np.ndarray) -> np.ndarray:
+    """A value near zero may be a logarithm, whose exponential has the gaps of floats near one."""
+    return np.minimum(2.0**-24, 1e-4 * np.abs(a))
 
 
 @jax.jit
-def _terms(model: ModelTarget, theta: Theta, path: Tree) -> Array:
-    return jax.numpy.append(model.log_terms(theta, path), model.log_prior(theta))
+def _terms(model: ModelTarget, thetas: Theta, paths: Tree) -> Array:
+    def terms(theta: Theta, path: Tree) -> Array:
+        return jnp.append(model.log_terms(theta, path), model.log_prior(theta))
+
+    return jax.vmap(terms)(thetas, paths)
+
+
+@contextlib.contextmanager
+def double_precision(model: ModelTarget) -> Iterator[None]:
+    """Scoped 64-bit mode, for a `model` that was built in 32.
+
+    While any compiled function holds a NumPy array, JAX reuses its conversion in either precision,
+    and then fails to compile. If the model closes over one, the caches are emptied on both sides.
+    """
+    forget = _closes_over_numpy(model)
+
+    def switch() -> None:
+        if forget:
+            jax.clear_caches()
+            gc.collect()
+
+    switch()
+    try:
+        with jax.enable_x64(True):
+            yield
+    finally:
+        switch()
+
+
+def _closes_over_numpy(model: ModelTarget) -> bool:
+    """Whether two traces share a NumPy constant."""
+
+    def everything(theta: Theta, path: Tree) -> Tree:
+        steps = model.at(theta)
+        step = steps.start, trees.take(steps.rows, 0), trees.take(path, 0)
+        return model.log_prior(theta), steps.log_potential(*step)
+
+    arguments = model.layout.blank_theta(), model.blank_path()
+    first, second = (jaxprs.trace(everything, *arguments).constants.values() for _ in range(2))
+    return any(isinstance(a, np.ndarray) and a is b for a in first for b in second)

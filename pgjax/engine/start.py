@@ -42,11 +42,8 @@ def find_start(
     key: Array, model: ModelTarget, given: Theta, num_particles: int, label: int
 ) -> Start:
     """Start the parameters not `given` near their priors' medians; retry until a filter lives."""
-    parameters = model.layout.parameters
-    values = {
-        n: np.asarray(given.get(n, np.zeros(p.shape)), p.dtype) for n, p in parameters.items()
-    }
-    use = {name: np.bool_(name in given) for name in parameters}
+    values = model.layout.blank_theta() | jax.tree.map(np.asarray, given)
+    use = {name: np.bool_(name in given) for name in values}
     most = max(min(_MOST_PARTICLES, _MOST_PARTICLE_STEPS // model.length), num_particles)
     schedule = [(num_particles, jitter) for jitter in _JITTERS * _ROUNDS]
     schedule += [(most, jitter) for jitter in _JITTERS]

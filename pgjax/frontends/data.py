@@ -95,6 +95,20 @@ def may_have_gaps(y: Tree) -> bool:
     )
 
 
+def check_finite(data: Tree, name: str) -> None:
+    for array in concrete_leaves(data):
+        if (row := first_row(np.isinf(array))) is not None:
+            raise ValueError(f"{name} is infinite in row {row}. Correct it, or mark it with NaN.")
+
+
+def check_precision(data: Tree) -> None:
+    if jnp.result_type(float) == jnp.float32 and needs_double_precision(data):
+        raise ValueError(
+            "These data would lose digits that matter in 32-bit floats. Call "
+            "jax.config.update('jax_enable_x64', True) first, or rescale them."
+        )
+
+
 def needs_double_precision(data: Tree) -> bool:
     """Whether 32 bits would visibly change the data, beside the steps between its rows."""
     for array in concrete_leaves(data):

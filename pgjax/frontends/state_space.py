@@ -71,7 +71,9 @@ class StateSpaceModel:
 
     def condition(self, y: Any, inputs: Any = None) -> ModelTarget:
         """The posterior given `y`, as a `FeynmanKac` target. NaN in `y` is missing."""
-        return conditioned(self, y, inputs, keep_point_masses=True)
+        data = read_data(self, y, inputs)
+        arrays.check_precision(data)
+        return conditioned(self, data, keep_point_masses=True)
 
 
 _ARGUMENTS = {
@@ -111,18 +113,26 @@ def _check_signature(role: str, function: Any, positional: tuple[str, ...], lags
         raise ValueError(f"{role} takes `past`, but lags is 0. Set lags to the number it needs.")
 
 
-def conditioned(
-    model: StateSpaceModel, y: Any, inputs: Any, *, keep_point_masses: bool
-) -> ModelTarget:
-    """Check the data against the model, in the current precision."""
+def read_data(model: StateSpaceModel, y: Any, inputs: Any) -> tuple[Tree, Tree]:
+    """The series and inputs as checked arrays, in the precision that they came in."""
+    inputs = None if inputs is None else arrays.as_arrays(inputs, "inputs")
     if isinstance(y, pd.DataFrame):
         y = _table_as_observed(model, y, inputs)
     y = arrays.as_arrays(y, "y")
-    inputs = None if inputs is None else arrays.as_arrays(inputs, "inputs")
-    _check_values(model, y, inputs)
-    program = _Program(model, arrays.may_have_gaps(y), keep_point_masses)
-    target = ModelTarget(jax.tree.map(jnp.asarray, (y, inputs)), program)
-    _check_gaps(y, target.layout.inseparable)
+    length = arrays.common_length(y, inputs)
+    if length <= model.lags:
+        raise ValueError(f"y has {length} rows, and lags={model.lags} uses them all. Give more.")
+    arrays.check_finite(y, "y")
+    return y, inputs
+
+
+def conditioned(
+    model: StateSpaceModel, data: tuple[Tree, Tree], *, keep_point_masses: bool
+) -> ModelTarget:
+    """The target in the current precision. Raises if the model and the data do not fit."""
+    program = _Program(model, arrays.may_have_gaps(data[0]), keep_point_masses)
+    target = ModelTarget(jax.tree.map(jnp.asarray, data), program)
+    _check_gaps(data[0], target.layout.inseparable)
     return target
 
 
@@ -133,7 +143,6 @@ class _NamedParts(ValueError):
 def _table_as_observed(model: StateSpaceModel, table: pd.DataFrame, inputs: Any) -> Any:
     """A table is a dict if the observation has named parts, else one row per time."""
     columns = dict(table.items())
-    inputs = None if inputs is None else arrays.as_arrays(inputs, "inputs")
     candidates = [table, columns] + [table.iloc[:, 0]] * (len(columns) == 1)
     errors = []
     for candidate in candidates:
@@ -146,22 +155,6 @@ def _table_as_observed(model: StateSpaceModel, table: pd.DataFrame, inputs: Any)
         else:
             return candidate
     raise errors[isinstance(errors[0], _NamedParts)]
-
-
-def _check_values(model: StateSpaceModel, y: Tree, inputs: Tree) -> None:
-    length = arrays.common_length(y, inputs)
-    if length <= model.lags:
-        raise ValueError(f"y has {length} rows, and lags={model.lags} uses them all. Give more.")
-    for array in arrays.concrete_leaves(y):
-        if (row := arrays.first_row(np.isinf(array))) is not None:
-            raise ValueError(
-                f"y is infinite in row {row}. Correct it, or mark it missing with NaN."
-            )
-    if jnp.result_type(float) == jnp.float32 and arrays.needs_double_precision((y, inputs)):
-        raise ValueError(
-            "These data would lose digits that matter in 32-bit floats. Call "
-            "jax.config.update('jax_enable_x64', True) first, or rescale them."
-        )
 
 
 def _check_gaps(y: Tree, inseparable: dict[str, int]) -> None:
@@ -240,7 +233,11 @@ class _Program:
         fixed = {
             n: jnp.asarray(v) for n, v in prior.items() if not isinstance(v, dist.Distribution)
         }
-        drawn = {n: jnp.asarray(numpyro.sample(n, v)) for n, v in prior.items() if n not in fixed}
+        drawn = {
+            n: jnp.asarray(numpyro.sample(n, _converted(v)))
+            for n, v in prior.items()
+            if n not in fixed
+        }
         return fixed | drawn, fixed
 
     def _rows(self, y: Tree, inputs: Tree) -> _Row:
@@ -274,6 +271,11 @@ class _Program:
                 )
             infer = {"present": ~jnp.isnan(value)} if self.gaps else {}
             numpyro.sample(name, law, obs=value, infer=infer)
+
+
+def _converted(law: Law) -> Law:
+    """With its NumPy arguments converted afresh, in the current precision."""
+    return jax.tree.map(lambda a: jnp.asarray(a) if isinstance(a, np.ndarray) else a, law)
 
 
 def _copied(state: Tree) -> Tree:

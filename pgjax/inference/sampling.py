@@ -14,10 +14,10 @@ from tqdm.auto import tqdm
 from pgjax.engine.chunks import Batch, Draw, Run, advance
 from pgjax.engine.diagnosis import SamplingError, explain
 from pgjax.engine.planner import Options
-from pgjax.engine.precision import single_precision_agrees
+from pgjax.engine.precision import double_precision, single_precision_suffices
 from pgjax.engine.warmup import Warmup
 from pgjax.frontends import data
-from pgjax.frontends.state_space import StateSpaceModel, conditioned
+from pgjax.frontends.state_space import StateSpaceModel, conditioned, read_data
 from pgjax.inference.result import as_tree, choices
 from pgjax.kernels.gibbs import Update
 from pgjax.kernels.options import METHODS, check_choice, check_count, check_system_size
@@ -74,16 +74,17 @@ def sample(
     options = Options(num_particles, method, resampling, guide, update)
     _check_call(key, model, options, num_chains, num_warmup, num_samples, thinning)
 
-    def build(double: bool) -> ModelTarget:
-        with jax.enable_x64(double):
-            return conditioned(model, y, inputs, keep_point_masses=False)
-
-    wide = build(True)
-    observed = jax.tree.map(np.asarray, wide.data[0])
-    times = data.time_labels(y, trees.length(observed))
+    arrays = read_data(model, y, inputs)
+    times = data.time_labels(y, trees.length(arrays[0]))
     check_system_size(num_particles or 2, len(times))
-    total = num_warmup + num_samples // thinning * thinning
-    with tqdm(total=total, desc="warm-up", disable=not progress) as bar:
+    describe = functools.partial(as_tree, y=arrays[0], times=times)
+    count = num_samples // thinning * thinning
+
+    def build() -> ModelTarget:
+        return conditioned(model, arrays, keep_point_masses=False)
+
+    target = build()
+    with tqdm(total=num_warmup + count, desc="warm-up", disable=not progress) as bar:
 
         def warm_up(target: ModelTarget) -> tuple[Array, Run]:
             bar.reset()
@@ -94,11 +95,22 @@ def sample(
                 run = warmup.window(run, bar.update)
             return warmup.chain_key, run
 
-        target, (chain_key, run) = _in_enough_precision(wide, build, warm_up)
-        bar.set_description("sampling")
-        with jax.enable_x64(target is wide):
-            describe = functools.partial(as_tree, y=observed, times=times)
-            return _draw(chain_key, target, run, total - num_warmup, thinning, bar.update, describe)
+        def draw(target: ModelTarget, key: Array, run: Run) -> xr.DataTree:
+            bar.set_description("sampling")
+            return _draw(key, target, run, count, thinning, bar.update, describe)
+
+        if jax.config.read("jax_enable_x64"):
+            return draw(target, *warm_up(target))
+        # 32 bits are faster, so they get the first try.
+        warmed = None
+        if not data.needs_double_precision(arrays):
+            with contextlib.suppress(SamplingError):
+                warmed = warm_up(target)
+        if warmed and single_precision_suffices(target, warmed[1].chains):
+            return draw(target, *warmed)
+        with double_precision(target):
+            target = build()
+            return draw(target, *warm_up(target))
 
 
 def _check_call(
@@ -122,22 +134,6 @@ def _check_call(
         raise TypeError(f"guide must be True or False, not {options.guide!r}.")
     if options.update is not None and not callable(options.update):
         raise TypeError("update must be a function of (key, theta, path, y).")
-
-
-def _in_enough_precision(
-    wide: ModelTarget,
-    build: Callable[[bool], ModelTarget],
-    warm_up: Callable[[ModelTarget], tuple[Array, Run]],
-) -> tuple[ModelTarget, tuple[Array, Run]]:
-    """Warm up in 32 bits, which is faster, and again in 64 unless the two then agree."""
-    if not jax.config.read("jax_enable_x64") and not data.needs_double_precision(wide.data):
-        narrow = build(False)
-        with contextlib.suppress(SamplingError):
-            warmed = warm_up(narrow)
-            if single_precision_agrees(narrow, wide, warmed[1].chains):
-                return narrow, warmed
-    with jax.enable_x64(True):
-        return wide, warm_up(wide)
 
 
 def _draw(

@@ -206,6 +206,7 @@ _EXACT_AT_BOUNDARIES: _Formulas = {
     dist.BernoulliLogits: _bernoulli,
     dist.BinomialProbs: _binomial,
     dist.BinomialLogits: _binomial,
+    dist.GeometricProbs: _geometric,
     dist.GeometricLogits: _geometric,
     dist.NegativeBinomialProbs: _negative_binomial,
     dist.NegativeBinomialLogits: _negative_binomial,

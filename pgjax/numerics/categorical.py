@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pgjax.numerics.loops import one_kernel
+from pgjax.numerics.fusion import one_kernel
 from pgjax.numerics.trees import take
 
 _COMPARISONS = 32  # Comparing with this many thresholds is faster than five table look-ups.

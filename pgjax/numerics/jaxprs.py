@@ -1,6 +1,7 @@
 """A traced function as a list of equations that can be inspected and run in parts."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,11 @@ CHEAP_ELEMENTWISE = frozenset(
 ELEMENTWISE = CHEAP_ELEMENTWISE | frozenset(
     """acos asin atan atan2 cos cosh digamma div erf erf_inv erfc exp exp2 expm1 lgamma log log1p
     logistic pow rem rsqrt sin sinh sqrt tan tanh""".split()
+)
+CHEAP = CHEAP_ELEMENTWISE | frozenset(
+    """argmax argmin bitcast_convert_type broadcast_in_dim concatenate custom_jvp_call dynamic_slice
+    gather iota jit pad reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reshape
+    rev slice split squeeze stack tile transpose unstack""".split()
 )
 
 
@@ -43,6 +49,10 @@ def trace(function: Callable[..., Any], *args: Any) -> Graph:
 
 def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def largest(atoms: Iterable[Any]) -> int:
+    return max((math.prod(atom.aval.shape) for atom in atoms), default=0)
 
 
 def read(environment: Environment, atom: Any) -> Any:
@@ -76,11 +86,20 @@ def apply(equation: JaxprEqn, operands: Sequence[Any], **changed: Any) -> list[A
     return list(result) if primitive.multiple_results else [result]
 
 
-def run(equations: Sequence[JaxprEqn], environment: Environment) -> Environment:
-    """Return `environment` extended by the results of `equations`."""
+def run(
+    equations: Sequence[JaxprEqn],
+    environment: Environment,
+    rules: Mapping[str, Callable[..., list[Any] | None]] | None = None,
+) -> Environment:
+    """Return `environment` extended by the results of `equations`.
+
+    A rule for a primitive is given the equation and its operands, and may return other results.
+    """
     environment = dict(environment)
     for equation in equations:
-        results = apply(equation, [read(environment, atom) for atom in equation.invars])
+        operands = [read(environment, atom) for atom in equation.invars]
+        rule = rules and rules.get(equation.primitive.name)
+        results = (rule and rule(equation, *operands)) or apply(equation, operands)
         environment.update(zip(equation.outvars, results, strict=True))
     return environment
 

@@ -6,54 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import __version_info__, lax
-from jax.experimental.xla_metadata import set_xla_metadata
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from pgjax.numerics import jaxprs, trees
+from pgjax.numerics.fusion import one_kernel
 from pgjax.numerics.trees import Tree
-
-_CHEAP = jaxprs.CHEAP_ELEMENTWISE | frozenset(
-    """argmax argmin bitcast_convert_type broadcast_in_dim concatenate custom_jvp_call dynamic_slice
-    gather iota jit pad reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reshape
-    rev slice split squeeze stack tile transpose unstack xla_metadata_value""".split()
-)
-# What XLA can compile into a single kernel. Sorts, scatters and LAPACK calls are not among them.
-_FUSIBLE = (_CHEAP | jaxprs.ELEMENTWISE).union(
-    """cond cumsum dot_general random_bits random_fold_in random_seed random_split random_unwrap
-    random_wrap scan while""".split()
-)
-_LARGEST_FUSED_ARRAY = 1 << 16
-
-
-def one_kernel(function: Callable[..., Tree], *args: Tree) -> Tree:
-    """Call `function` as one CPU kernel, so that its operations are not dispatched one by one."""
-    if jax.default_backend() != "cpu":
-        return function(*args)
-    if __version_info__ >= (0, 12):
-        return _as_small_call(jax.jit(function)(*args))
-    # Older compilers abort the process if such a call has a parameter that they optimised away.
-    # So every operand is hidden from them on the way in, and is handed back on the way out.
-    graph = jaxprs.trace(function, *args)
-    given = graph.constants | dict(
-        zip(jax.tree.leaves(graph.inputs), jax.tree.leaves(args), strict=True)
-    )
-    used = [v for e in graph.equations for v in e.invars] + graph.outputs
-    names = [v for v in dict.fromkeys(jaxprs.variables(used)) if v in given]
-
-    def call(operands: list[Any]) -> tuple[list[Any], list[Any]]:
-        values = jaxprs.run(graph.equations, dict(zip(names, operands, strict=True)))
-        return [jaxprs.read(values, atom) for atom in graph.outputs], lax.optimization_barrier(
-            operands
-        )
-
-    operands = lax.optimization_barrier([jnp.asarray(given[v]) for v in names])
-    results, _ = lax.optimization_barrier(_as_small_call(jax.jit(call)(operands)))
-    return jax.tree.unflatten(jax.tree.structure(graph.shapes), results)
-
-
-def _as_small_call(results: Tree) -> Tree:
-    return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
 
 
 def scan(
@@ -83,7 +41,7 @@ def scan(
 
     def step(carry: Tree, row: list[Any]) -> tuple[Tree, Tree]:
         given = zip(carry_vars + row_vars + passed, jax.tree.leaves(carry) + row, strict=True)
-        values = jaxprs.run(inside, constants | dict(given))
+        values = jaxprs.run(inside, constants | dict(given), {"dot_general": _short_dot})
         results = [jaxprs.read(values, atom) for atom in graph.outputs]
         return jax.tree.unflatten(jax.tree.structure(graph.shapes), results)
 
@@ -93,7 +51,7 @@ def scan(
     leaves = jax.tree.leaves(rows)
     if passed:
         leaves = leaves + jax.vmap(prepare)(leaves)
-    return one_kernel(loop, start, leaves) if fuse and _fusible(inside) else loop(start, leaves)
+    return one_kernel(loop, start, leaves) if fuse else loop(start, leaves)
 
 
 def _partition(graph: jaxprs.Graph) -> tuple[list[JaxprEqn], list[JaxprEqn], list[JaxprEqn]]:
@@ -105,11 +63,11 @@ def _partition(graph: jaxprs.Graph) -> tuple[list[JaxprEqn], list[JaxprEqn], lis
     costly = [
         v
         for equation in free
-        if any(e.primitive.name not in _CHEAP for e in jaxprs.nested([equation]))
+        if any(e.primitive.name not in jaxprs.CHEAP for e in jaxprs.nested([equation]))
         for v in equation.outvars
     ]
     # Cheap follow-up work goes along, so that few arrays cross into the loop.
-    no_growth = [e for e in free if _largest(e.outvars) <= _largest(e.invars)]
+    no_growth = [e for e in free if jaxprs.largest(e.outvars) <= jaxprs.largest(e.invars)]
     followers = jaxprs.downstream(by_row.intersection(costly), no_growth)
     moved = jaxprs.needed_for([*costly, *followers], free)
     moved_ids = set(map(id, moved))
@@ -120,12 +78,21 @@ def _partition(graph: jaxprs.Graph) -> tuple[list[JaxprEqn], list[JaxprEqn], lis
     )
 
 
-def _largest(atoms: Sequence[Any]) -> int:
-    return max((math.prod(atom.aval.shape) for atom in atoms), default=0)
+def _short_dot(equation: JaxprEqn, a: Any, b: Any) -> list[Any] | None:
+    """A product over a few terms, written out: a library call would cost far more."""
+    (sum_a, sum_b), (batch_a, batch_b) = equation.params["dimension_numbers"]
+    terms = math.prod(a.shape[axis] for axis in sum_a)
+    if not 0 < terms <= 8:
+        return None
 
+    def arranged(x: Any, summed: Sequence[int], batch: Sequence[int]) -> Any:
+        free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
+        x = jnp.transpose(x, (*summed, *batch, *free)).astype(result.dtype)
+        return x.reshape(terms, *x.shape[len(summed) :])
 
-def _fusible(equations: Sequence[JaxprEqn]) -> bool:
-    return all(
-        e.primitive.name in _FUSIBLE and _largest(e.outvars) <= _LARGEST_FUSED_ARRAY
-        for e in jaxprs.nested(equations)
-    )
+    result: Any = equation.outvars[0].aval
+    a, b = arranged(a, sum_a, batch_a), arranged(b, sum_b, batch_b)
+    first_free = 1 + len(batch_a)
+    b = jnp.expand_dims(b, range(first_free, a.ndim))
+    a = jnp.expand_dims(a, range(a.ndim, b.ndim))
+    return [sum((a[k] * b[k] for k in range(1, terms)), a[0] * b[0])]

@@ -70,6 +70,9 @@ class Layout:
     def continuous(self) -> tuple[str, ...]:
         return tuple(name for name, p in self.parameters.items() if not p.discrete)
 
+    def blank_theta(self) -> dict[str, np.ndarray]:
+        return {name: np.zeros(p.shape, p.dtype) for name, p in self.parameters.items()}
+
     def checked_parameters(self, values: Any, source: str) -> dict[str, Array]:
         """Some or all of θ as arrays of the right types; `source` names them in errors."""
         if not isinstance(values, Mapping):
