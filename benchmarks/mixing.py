@@ -39,7 +39,7 @@ def summarise(draws: Draws) -> Summary:
     return Summary(ess, float(az.rhat(data)["all"].max()), table.mean((0, 1)), table.std((0, 1)))
 
 
-def through_sample(problem: problems.Problem, seed: int, **options: int) -> Draws:
+def through_sample(problem: problems.Problem, seed: int, **options: int | None) -> Draws:
     key = jax.random.key(seed)
     fit = pgjax.sample(
         key, problem.model, problem.y, inputs=problem.inputs, progress=False, **options
@@ -52,9 +52,11 @@ def disagreement(a: Summary, b: Summary) -> float:
     return float(np.max(np.abs(a.mean - b.mean) / np.sqrt(a.sd**2 / a.ess + b.sd**2 / b.ess)))
 
 
-def compare(name: str, problem: problems.Problem, keys: int, warmup: int, draws: int) -> None:
+def compare(
+    name: str, problem: problems.Problem, keys: int, warmup: int | None, draws: int
+) -> None:
     options = {"num_warmup": warmup, "num_samples": draws}
-    nuts = compiled_nuts(problem, warmup, 4 * draws)
+    nuts = compiled_nuts(problem, warmup or 1000, 4 * draws)
     first = timed(lambda: through_sample(problem, 0, **options))[1]
     nuts(0)()
     rows = []
@@ -78,7 +80,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--data", type=Path, help="a folder with the published series")
     parser.add_argument("--only", nargs="+", help="names of problems")
     parser.add_argument("--keys", type=int, default=3)
-    parser.add_argument("--warmup", type=int, default=1000)
+    parser.add_argument("--warmup", type=int, help="by default, each sampler's own")
     parser.add_argument("--draws", type=int, default=1000, help="NUTS gets four times as many")
     args = parser.parse_args(arguments)
 

@@ -53,6 +53,13 @@ class Window:
         """For each time, the share of iterations that changed the path."""
         return self.changes.mean(0) / self.iterations
 
+    @property
+    def nearly_independent(self) -> bool:
+        """Whether successive draws of z, about the mean of all chains, are weakly correlated."""
+        z = self.series(lambda evidence: evidence.z)
+        z = z - z.mean((0, 1))
+        return bool(((z[:, 1:] * z[:, :-1]).mean((0, 1)) < 0.4 * (z**2).mean((0, 1))).all())
+
     def anchor(self, old: Anchor | None) -> Anchor:
         """Regress the path on z, shrinking towards the `old` slope."""
         assert self._origin is not None
@@ -61,11 +68,19 @@ class Window:
         centre, mean = z.mean(0), self._products[0] / count
         cross = self._products[1:] - np.outer(centre - z_origin, self._products[0])
         gram = (z - centre).T @ (z - centre)
-        prior = np.zeros_like(cross) if old is None else np.reshape(old.slope, cross.shape)
+        prior = (
+            np.zeros_like(cross)
+            if old is None
+            else np.reshape(old.slope.swapaxes(0, 1), cross.shape)
+        )
         ridge = (size + 10) / count * gram + np.diag(1e-6 * np.diag(gram) + 1e-30)
         slope = np.linalg.solve(gram + ridge, cross + ridge @ prior)
-        fitted = origin + mean.reshape(origin.shape), slope.reshape(size, *origin.shape), centre
-        return Anchor(*(a.astype(origin.dtype) for a in fitted))
+        fitted = (
+            origin + mean.reshape(origin.shape),
+            slope.reshape(size, *origin.shape).swapaxes(0, 1),
+            centre,
+        )
+        return Anchor(*(np.ascontiguousarray(a, origin.dtype) for a in fitted))
 
 
 def single_proposal(centre: np.ndarray, covariance: np.ndarray, dtype: Any) -> Proposal:

@@ -33,6 +33,7 @@ class Run(NamedTuple):
     tuning: Tuning
     chains: Chain
     iteration: int = 0
+    warmed_up_at: int | None = None  # the iteration, once warm-up has ended
     unavailable: int = 0  # sweeps during warm-up
 
 

@@ -15,7 +15,7 @@ from pgjax.moves.given_path import continuous_move, discrete_move
 from pgjax.moves.hamiltonian import Metric, Trajectory, adapt_step
 from pgjax.moves.whitened import Proposal, gradient_move, multiple_try_move
 from pgjax.numerics import trees
-from pgjax.numerics.trees import Tree
+from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.blocks import Blocks
 from pgjax.targets.feynman_kac import Steps, Theta
 from pgjax.targets.guided import Anchor, Guided
@@ -54,6 +54,7 @@ class Tuning(NamedTuple):
 
     anchor: Anchor | None = None
     proposal: Proposal | None = None
+    reflect: AnyArray = False
 
 
 class Chain(NamedTuple):
@@ -92,7 +93,7 @@ def iterate(
         target, moved = Guided(model, tuning.anchor), None
         arguments = next(keys), target, theta, path, plan.continuous
         if tuning.proposal is not None:
-            moved = multiple_try_move(*arguments, tuning.proposal, plan.tries)
+            moved = multiple_try_move(*arguments, tuning.proposal, plan.tries, tuning.reflect)
         elif plan.hamiltonian == "whitened":
             moved, trajectory = gradient_move(*arguments, metric)
         if moved is not None:

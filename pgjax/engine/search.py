@@ -10,6 +10,7 @@ import numpy as np
 
 from pgjax.engine.laplace import probe
 from pgjax.engine.start import Start
+from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 
 POPULATION = 32
@@ -22,6 +23,7 @@ class Peak(NamedTuple):
     factor: np.ndarray  # of the covariance
     mode: np.ndarray  # of the path, near the centre
     log_evidence: float
+    theta: Theta  # for the values of the discrete parameters
 
     def distance(self, z: np.ndarray) -> float:
         """In standard deviations per coordinate."""
@@ -57,7 +59,11 @@ def climb(
         stalled, level = (0, median) if median > level + 1 else (stalled + 1, level)
         if stalled >= _PATIENCE and best - median < size + 2:
             break
-    return Peak(strategy.centre, strategy.factor, mode, best) if np.isfinite(best) else None
+    return (
+        Peak(strategy.centre, strategy.factor, mode, best, start.theta)
+        if np.isfinite(best)
+        else None
+    )
 
 
 class _Strategy:

@@ -26,8 +26,9 @@ from pgjax.targets.parameters import dimension, unconstrain
 # In prior standard deviations. Vague priors need the small ones, and tight supports the large.
 _JITTERS = (0.5, 0.5, 0.05, 1.0, 0.0, 2.0, 0.005, 3.0)
 _ROUNDS = 4
-_MOST_PARTICLES = 1 << 14
-_MOST_PARTICLE_STEPS = 1 << 24
+_PARTICLES = 64
+_MOST_PARTICLES = 1 << 13
+_MOST_PARTICLE_STEPS = 1 << 22
 
 
 class Start(NamedTuple):
@@ -38,14 +39,12 @@ class Start(NamedTuple):
     coordinates: AnyArray  # of the path, if it has any
 
 
-def find_start(
-    key: Array, model: ModelTarget, given: Theta, num_particles: int, label: int
-) -> Start:
+def find_start(key: Array, model: ModelTarget, given: Theta, label: int) -> Start:
     """Start the parameters not `given` near their priors' medians; retry until a filter lives."""
     values = model.layout.blank_theta() | jax.tree.map(np.asarray, given)
     use = {name: np.bool_(name in given) for name in values}
-    most = max(min(_MOST_PARTICLES, _MOST_PARTICLE_STEPS // model.length), num_particles)
-    schedule = [(num_particles, jitter) for jitter in _JITTERS * _ROUNDS]
+    most = max(min(_MOST_PARTICLES, _MOST_PARTICLE_STEPS // model.length), _PARTICLES)
+    schedule = [(_PARTICLES, jitter) for jitter in _JITTERS * _ROUNDS]
     schedule += [(most, jitter) for jitter in _JITTERS]
     furthest = None
     for attempt, (size, jitter) in enumerate(schedule):
@@ -55,7 +54,7 @@ def find_start(
             check_probabilities(model, system)
         if np.asarray(system.status) == Status.OK:
             return jax.tree.map(np.asarray, start)
-        if size == num_particles and (furthest is None or system.failed_at > furthest.failed_at):
+        if size == _PARTICLES and (furthest is None or system.failed_at > furthest.failed_at):
             furthest = system
     assert furthest is not None
     time = int(furthest.failed_at)

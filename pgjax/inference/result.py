@@ -34,6 +34,7 @@ def choices(run: Run) -> dict[str, Any]:
         "unguided_particles": plan.plain.num_particles if plan.plain else 0,
         "moves": " ".join(name for name, made in moves.items() if made),
         "precision": str(run.chains.metric.age.dtype),
+        "num_warmup": run.warmed_up_at,
         "unavailable_in_warmup": run.unavailable,
     }
 

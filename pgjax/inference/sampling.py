@@ -15,7 +15,7 @@ from pgjax.engine.chunks import Batch, Draw, Run, advance
 from pgjax.engine.diagnosis import SamplingError, explain
 from pgjax.engine.planner import Options
 from pgjax.engine.precision import double_precision, single_precision_suffices
-from pgjax.engine.warmup import Warmup
+from pgjax.engine.warmup import LONGEST, Warmup
 from pgjax.frontends import data
 from pgjax.frontends.state_space import StateSpaceModel, conditioned, read_data
 from pgjax.inference.result import as_tree, choices
@@ -33,7 +33,7 @@ def sample(
     *,
     inputs: Any = None,
     num_chains: int = 4,
-    num_warmup: int = 1000,
+    num_warmup: int | None = None,
     num_samples: int = 1000,
     num_particles: int | None = None,
     method: str | None = None,
@@ -53,8 +53,9 @@ def sample(
         inputs: an array or pytree with one row for each time, which the model sees as `u`.
         num_chains: how many chains to run.
         num_warmup: iterations that find the posterior and tune the moves, and are not kept.
+            By default 1,000, or as few as 250 if the draws are by then nearly independent.
         num_samples: iterations after warm-up; `num_samples // thinning` of them are kept.
-        num_particles: at least 2. Here and below, None lets pgjax choose.
+        num_particles: at least 2. Here and in the next two, None lets pgjax choose.
         method: "backward", "ancestor" or "trace".
         resampling: "multinomial", "killing" or "systematic".
         guide: whether to derive a look-ahead proposal, and keep it if it helps.
@@ -84,19 +85,19 @@ def sample(
         return conditioned(model, arrays, keep_point_masses=False)
 
     target = build()
-    with tqdm(total=num_warmup + count, desc="warm-up", disable=not progress) as bar:
+    with tqdm(
+        total=LONGEST if num_warmup is None else num_warmup, desc="warm-up", disable=not progress
+    ) as bar:
 
         def warm_up(target: ModelTarget) -> tuple[Array, Run]:
             bar.reset()
             given = target.layout.checked_parameters({} if init is None else init, "init")
             warmup = Warmup(key, target, options, num_warmup)
-            run = warmup.begin(num_chains, given)
-            while run.iteration < num_warmup:
-                run = warmup.window(run, bar.update)
-            return warmup.chain_key, run
+            return warmup.chain_key, warmup.run(num_chains, given, bar.update)
 
         def draw(target: ModelTarget, key: Array, run: Run) -> xr.DataTree:
             bar.set_description("sampling")
+            bar.reset(total=count)
             return _draw(key, target, run, count, thinning, bar.update, describe)
 
         if jax.config.read("jax_enable_x64"):
@@ -114,14 +115,15 @@ def sample(
 
 
 def _check_call(
-    key: Any, model: Any, options: Options, chains: int, warmup: int, samples: int, thinning: int
+    key: Any, model: Any, options: Options, chains: int, warmup: Any, samples: int, thinning: int
 ) -> None:
     if not isinstance(key, jax.Array | np.ndarray) or jax.random.key_data(key).ndim != 1:
         raise TypeError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}.")
     if not isinstance(model, StateSpaceModel):
         raise TypeError(f"model must be a StateSpaceModel, not a {type(model).__name__}.")
     check_count("num_chains", chains, 1)
-    check_count("num_warmup", warmup, 0)
+    if warmup is not None:
+        check_count("num_warmup", warmup, 0)
     check_count("thinning", thinning, 1)
     check_count("num_samples", samples, thinning)
     if options.num_particles is not None:

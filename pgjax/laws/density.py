@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array
+from jax import Array, lax
 from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
@@ -77,7 +77,8 @@ def _times(count: Array, log_probability: Array) -> Array:
 
 def _times_log(count: Array, probability: Array) -> Array:
     """`count * log(probability)`, with a finite value and gradient at 0 log 0."""
-    return count * jnp.log(jnp.where(count == 0, 1.0, probability))
+    none, probability = jnp.broadcast_arrays(count == 0, jnp.asarray(probability, float))
+    return count * jnp.log(lax.select(none, jnp.ones_like(probability), probability))
 
 
 def _normal(law: Law, value: Array) -> Array:

@@ -15,6 +15,7 @@ from jax import Array
 from pgjax.moves.hamiltonian import Metric, Trajectory, hamiltonian_move
 from pgjax.numerics import trees
 from pgjax.numerics.categorical import weights_from
+from pgjax.numerics.fusion import stored
 from pgjax.numerics.linalg import diagonal
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import AnyArray, Tree
@@ -56,11 +57,13 @@ def multiple_try_move(
     names: Collection[str],
     proposal: Proposal,
     count: int,
+    reflect: Array | bool = False,
 ) -> Moved:
     """Weigh `count` values of θ in one pass: the current one, a few near it, the rest independent.
 
     First one of the near values is drawn (Tjelmeland, 2004). Since the independent tries do not
-    depend on it, they then serve for a second, importance-resampling draw.
+    depend on it, they then serve for a second, importance-resampling draw. With `reflect`, each
+    also negates the noise with probability 1/2, which moves a nearly Gaussian path at no cost.
     """
     model, source = target.model, Source(key)
     current, near = unconstrain(model, theta, names), max(count // 8, 2)
@@ -82,20 +85,23 @@ def multiple_try_move(
     thetas, log_priors = jax.vmap(lambda z: constrain(model, theta, names, z))(z)
     lanes = jnp.arange(count)
     thetas = trees.select(lanes == 0, trees.repeat(theta, count), thetas)
-    gaussians = jax.vmap(target.gaussian, out_axes=1)(thetas)
+    gaussians = jax.vmap(lambda theta: target.gaussian(theta, "wide"), out_axes=1)(thetas)
 
     def steps_at(lane: Array | int) -> GuidedSteps:
         return target.at(
-            trees.take(thetas, lane), jax.vmap(lambda g: trees.take(g, lane))(gaussians)
+            trees.take(thetas, lane), stored(jax.vmap(lambda g: trees.take(g, lane))(gaussians))
         )
 
     steps = steps_at(0)
     noise, baseline = steps.whiten(path), steps.baseline(path)
 
-    def log_likelihood(theta: Theta, gaussian: Tree) -> Array:
-        return target.at(theta, gaussian).colour(noise, lambda _: None, baseline)[0]
+    signs = jnp.where(reflect & (lanes >= near) & (uniforms[:, -2] < 0.5), -1.0, 1.0)
 
-    log_density = jax.vmap(log_likelihood, (0, 1))(thetas, gaussians) + log_priors
+    def log_likelihood(theta: Theta, gaussian: Tree, sign: Array) -> Array:
+        steps = target.at(theta, gaussian)
+        return steps.colour(noise, lambda _: None, baseline, sign, mode="wide")[0]
+
+    log_density = jax.vmap(log_likelihood, (0, 1, 0))(thetas, gaussians, signs) + log_priors
     log_density = jnp.where(jnp.isfinite(log_density), log_density, -jnp.inf)
     held = weights_from(log_density[:near]).draw(uniforms[0, -2])
     log_weights = log_density - jax.vmap(proposal.log_density)(z)
@@ -105,7 +111,7 @@ def multiple_try_move(
 
     chosen = jnp.where(accepted, chosen, 0)
     steps = steps_at(chosen)
-    path = trees.select(accepted, steps.colour(noise, lambda step: step.draw)[1], path)
+    path = trees.select(accepted, steps.colour(signs[chosen] * noise, lambda s: s.draw)[1], path)
     return Moved(trees.take(thetas, chosen), path, steps, accepted)
 
 
@@ -127,8 +133,10 @@ def gradient_move(
 
     def log_terms(z: Array) -> Array:
         moved, log_prior = constrain(model, theta, names, z)
-        steps = target.at(moved, target.gaussian(moved, fuse=False))
-        return jnp.stack([steps.colour(noise, lambda _: None, baseline, fuse=False)[0], log_prior])
+        steps = target.at(moved, target.gaussian(moved, mode="differentiable"))
+        return jnp.stack(
+            [steps.colour(noise, lambda _: None, baseline, mode="differentiable")[0], log_prior]
+        )
 
     result = hamiltonian_move(key, log_terms, unconstrain(model, theta, names), metric)
     theta = trees.select(result.accepted, constrain(model, theta, names, result.position)[0], theta)

@@ -15,7 +15,7 @@ from pgjax.numerics.trees import Tree
 
 # What XLA can put in such a kernel. Sorts, scatters and LAPACK calls are not among them.
 _FUSIBLE = (jaxprs.CHEAP | jaxprs.ELEMENTWISE).union(
-    """complex cond cumsum custom_vmap_call dot_general optimization_barrier random_bits
+    """complex cond cumsum custom_vmap_call dot_general random_bits
     random_fold_in random_seed random_split random_unwrap random_wrap scan while
     xla_metadata_value""".split()
 )
@@ -45,6 +45,13 @@ def one_kernel(function: Callable[..., Tree], *args: Tree) -> Tree:
     else:
         results = _marked(jax.jit(call)(operands))
     return jax.tree.unflatten(jax.tree.structure(graph.shapes), results)
+
+
+def stored(tree: Tree) -> Tree:
+    """Have `tree` computed by loops of its own, not again and unvectorised inside each consumer."""
+    if jax.default_backend() != "cpu":
+        return tree
+    return jax.tree.map(lax.optimization_barrier, tree)
 
 
 def _marked(results: Tree) -> Tree:

@@ -1,7 +1,7 @@
 """A traced function as a list of equations that can be inspected and run in parts."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,8 +20,8 @@ ELEMENTWISE = CHEAP_ELEMENTWISE | frozenset(
 )
 CHEAP = CHEAP_ELEMENTWISE | frozenset(
     """argmax argmin bitcast_convert_type broadcast_in_dim concatenate custom_jvp_call dynamic_slice
-    gather iota jit pad reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reshape
-    rev slice split squeeze stack tile transpose unstack""".split()
+    gather iota jit optimization_barrier pad reduce_and reduce_max reduce_min reduce_or reduce_prod
+    reduce_sum reshape rev slice split squeeze stack tile transpose unstack""".split()
 )
 
 
@@ -33,6 +33,10 @@ class Graph(NamedTuple):
     inputs: list[list[Any]]  # one list of leaves per argument
     outputs: list[Any]  # variables or literals
     shapes: Any  # the function's result, with a shape and dtype for each leaf
+
+    def result(self, environment: Environment) -> Any:
+        leaves = [read(environment, atom) for atom in self.outputs]
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
 
 def trace(function: Callable[..., Any], *args: Any) -> Graph:
@@ -89,17 +93,13 @@ def apply(equation: JaxprEqn, operands: Sequence[Any], **changed: Any) -> list[A
 def run(
     equations: Sequence[JaxprEqn],
     environment: Environment,
-    rules: Mapping[str, Callable[..., list[Any] | None]] | None = None,
+    rewrite: Callable[[JaxprEqn, Environment], list[Any] | None] | None = None,
 ) -> Environment:
-    """Return `environment` extended by the results of `equations`.
-
-    A rule for a primitive is given the equation and its operands, and may return other results.
-    """
+    """Return `environment` extended by the results of `equations`, or by those of `rewrite`."""
     environment = dict(environment)
     for equation in equations:
-        operands = [read(environment, atom) for atom in equation.invars]
-        rule = rules and rules.get(equation.primitive.name)
-        results = (rule and rule(equation, *operands)) or apply(equation, operands)
+        results = rewrite and rewrite(equation, environment)
+        results = results or apply(equation, [read(environment, atom) for atom in equation.invars])
         environment.update(zip(equation.outvars, results, strict=True))
     return environment
 

@@ -45,6 +45,13 @@ def invert_lower(lower: Array) -> Array:
     return jnp.stack(rows)
 
 
+def inverse_root(matrix: Array) -> Array:
+    """The Cholesky factor of the inverse."""
+    if len(matrix) == 1:
+        return lax.rsqrt(matrix)
+    return invert_lower(cholesky(matrix[::-1, ::-1])[::-1, ::-1].T)
+
+
 def positive_part(matrix: Array) -> Array:
     """A positive semidefinite matrix that equals `matrix` if that already is one.
 

@@ -1,17 +1,18 @@
 """`lax.scan`, arranged so that a small body runs fast on a CPU."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from pgjax.numerics import jaxprs, trees
+from pgjax.numerics.algebra import simplified
 from pgjax.numerics.fusion import one_kernel
 from pgjax.numerics.trees import Tree
+
+Mode = Literal["narrow", "wide", "nested", "differentiable"]
 
 
 def scan(
@@ -20,79 +21,68 @@ def scan(
     rows: Tree,
     *,
     reverse: bool = False,
-    fuse: bool = True,
+    mode: Mode = "narrow",
 ) -> tuple[Tree, Tree]:
     """`lax.scan`, with the costly work that does not need the carry done before the loop.
 
     A model's `log(sigma)` is then taken once, and its `lgamma(y + 1)` for all times at once.
-    Pass `fuse=False` under reverse-mode differentiation, which turns gathers into scatters.
+    The `mode` changes only the speed:
+
+    - "wide": under a `vmap` over many lanes, which vectorise well inside the loop.
+    - "nested": inside another `scan`, where only `rows[0]` is known before the outer loop.
+    - "differentiable": under reverse-mode differentiation, which a fused loop does not support.
     """
-    graph = jaxprs.trace(body, start, trees.row_shapes(rows))
+    shapes = start, trees.row_shapes(rows)
+    graph = jaxprs.trace(simplified(body, *shapes), *shapes)
     carry_vars, row_vars = graph.inputs
-    once, in_bulk, inside = _partition(graph)
+    early = len(jax.tree.leaves(rows[0] if mode == "nested" else rows))
+    once, in_bulk, inside = _partition(graph, carry_vars + row_vars[early:], row_vars[:early], mode)
     constants = jaxprs.run(once, graph.constants)
-    used = [v for e in inside for v in jaxprs.variables(e.invars)] + jaxprs.variables(graph.outputs)
+    used = [atom for equation in inside for atom in equation.invars] + graph.outputs
     made = {v for equation in in_bulk for v in equation.outvars}
-    passed = [v for v in dict.fromkeys(used) if v in made]
+    passed = [v for v in dict.fromkeys(jaxprs.variables(used)) if v in made]
 
     def prepare(row: list[Any]) -> list[Any]:
-        values = jaxprs.run(in_bulk, constants | dict(zip(row_vars, row, strict=True)))
+        values = jaxprs.run(in_bulk, constants | dict(zip(row_vars, row, strict=False)))
         return [values[v] for v in passed]
 
     def step(carry: Tree, row: list[Any]) -> tuple[Tree, Tree]:
         given = zip(carry_vars + row_vars + passed, jax.tree.leaves(carry) + row, strict=True)
-        values = jaxprs.run(inside, constants | dict(given), {"dot_general": _short_dot})
-        results = [jaxprs.read(values, atom) for atom in graph.outputs]
-        return jax.tree.unflatten(jax.tree.structure(graph.shapes), results)
+        return graph.result(jaxprs.run(inside, constants | dict(given)))
 
     def loop(start: Tree, leaves: list[Any]) -> tuple[Tree, Tree]:
         return lax.scan(step, start, leaves, reverse=reverse)
 
     leaves = jax.tree.leaves(rows)
     if passed:
-        leaves = leaves + jax.vmap(prepare)(leaves)
-    return one_kernel(loop, start, leaves) if fuse else loop(start, leaves)
+        leaves = leaves + jax.vmap(prepare)(leaves[:early])
+    return one_kernel(loop, start, leaves) if mode in ("narrow", "wide") else loop(start, leaves)
 
 
-def _partition(graph: jaxprs.Graph) -> tuple[list[JaxprEqn], list[JaxprEqn], list[JaxprEqn]]:
-    """Split a loop body into what to run once, for all rows at once, and inside the loop."""
+def _partition(
+    graph: jaxprs.Graph, late: list[Any], early: list[Any], mode: Mode
+) -> tuple[list[JaxprEqn], list[JaxprEqn], list[JaxprEqn]]:
+    """Split a loop body into what to run once, for all `early` rows at once, and in the loop."""
     equations = graph.equations
-    carried, by_row = (jaxprs.downstream(inputs, equations) for inputs in graph.inputs)
-    carried |= jaxprs.downstream((v for e in equations if e.effects for v in e.outvars), equations)
+    effects = [v for equation in equations if equation.effects for v in equation.outvars]
+    carried, by_row = (jaxprs.downstream(sources, equations) for sources in (late + effects, early))
     free = [e for e in equations if not e.effects and carried.isdisjoint(e.outvars)]
-    costly = [
-        v
-        for equation in free
-        if any(e.primitive.name not in jaxprs.CHEAP for e in jaxprs.nested([equation]))
-        for v in equation.outvars
-    ]
+
+    def is_costly(equation: JaxprEqn) -> bool:
+        names = {e.primitive.name for e in jaxprs.nested([equation])}
+        if mode == "wide" and not by_row.isdisjoint(equation.outvars):
+            return not names.isdisjoint({"lgamma", "rem"})
+        return not names <= jaxprs.CHEAP
+
+    costly = [v for equation in free if is_costly(equation) for v in equation.outvars]
     # Cheap follow-up work goes along, so that few arrays cross into the loop.
     no_growth = [e for e in free if jaxprs.largest(e.outvars) <= jaxprs.largest(e.invars)]
-    followers = jaxprs.downstream(by_row.intersection(costly), no_growth)
-    moved = jaxprs.needed_for([*costly, *followers], free)
+    followers = jaxprs.downstream(by_row.intersection(costly), no_growth if mode != "wide" else [])
+    constant = jaxprs.downstream(graph.constants, no_growth) - by_row - graph.constants.keys()
+    moved = jaxprs.needed_for([*costly, *followers, *constant], free)
     moved_ids = set(map(id, moved))
     return (
         [e for e in moved if by_row.isdisjoint(e.outvars)],
         [e for e in moved if not by_row.isdisjoint(e.outvars)],
         [e for e in equations if id(e) not in moved_ids],
     )
-
-
-def _short_dot(equation: JaxprEqn, a: Any, b: Any) -> list[Any] | None:
-    """A product over a few terms, written out: a library call would cost far more."""
-    (sum_a, sum_b), (batch_a, batch_b) = equation.params["dimension_numbers"]
-    terms = math.prod(a.shape[axis] for axis in sum_a)
-    if not 0 < terms <= 8:
-        return None
-
-    def arranged(x: Any, summed: Sequence[int], batch: Sequence[int]) -> Any:
-        free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
-        x = jnp.transpose(x, (*summed, *batch, *free)).astype(result.dtype)
-        return x.reshape(terms, *x.shape[len(summed) :])
-
-    result: Any = equation.outvars[0].aval
-    a, b = arranged(a, sum_a, batch_a), arranged(b, sum_b, batch_b)
-    first_free = 1 + len(batch_a)
-    b = jnp.expand_dims(b, range(first_free, a.ndim))
-    a = jnp.expand_dims(a, range(a.ndim, b.ndim))
-    return [sum((a[k] * b[k] for k in range(1, terms)), a[0] * b[0])]

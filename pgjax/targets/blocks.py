@@ -1,7 +1,7 @@
 """Several times taken as one step, so that the filter resamples only between blocks.
 
 Under a good guide the weights barely move from one time to the next. Skipping those resamplings
-costs little mixing, and lets the densities of a whole block be computed as one vector.
+costs little mixing, and saves most of the work of a step.
 """
 
 import jax
@@ -9,9 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pgjax.numerics import trees
+from pgjax.numerics.fusion import stored
+from pgjax.numerics.loops import scan
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Steps
+from pgjax.targets.model import add_logs
 
 
 class Blocks(Steps):
@@ -32,7 +35,9 @@ class Blocks(Steps):
         def fold(a: Array) -> Array:
             filling = trees.repeat(a[-1], -self._length % self._size)
             blocks = -(-self._length // self._size)
-            return jnp.concatenate([a, filling]).reshape(blocks, self._size, *a.shape[1:])
+            return stored(jnp.concatenate(stored([a, filling]))).reshape(
+                blocks, self._size, *a.shape[1:]
+            )
 
         return jax.tree.map(fold, path)
 
@@ -47,20 +52,24 @@ class Blocks(Steps):
             draw = self._steps.propose(carry, *now)
             return self._steps.advance(carry, now[0], draw), draw
 
-        return lax.scan(step, carry, (row[0], noise))[1]
+        return scan(step, carry, (row[0], noise), mode="nested")[1]
 
     def advance(self, carry: Tree, row: Tree, draw: Tree) -> Tree:
         if self.recall is not None:
             return self.recall(draw)
-        return lax.scan(lambda c, now: (self._steps.advance(c, *now), None), carry, (row[0], draw))[
-            0
-        ]
+
+        def step(carry: Tree, now: Tree) -> tuple[Tree, None]:
+            return self._steps.advance(carry, *now), None
+
+        return scan(step, carry, (row[0], draw), mode="nested")[0]
 
     def log_potential(self, carry: Tree, row: Tree, draw: Tree) -> Array:
-        rows, exists = row
-        parents = self._steps.history(carry, rows, draw)
-        terms = jnp.where(exists, jax.vmap(self._steps.log_potential)(parents, rows, draw), 0.0)
-        return terms.sum()
+        def step(state: tuple[Tree, Array], now: Tree) -> tuple[tuple[Tree, Array], None]:
+            (carry, total), ((row, exists), draw) = state, now
+            term = jnp.where(exists, self._steps.log_potential(carry, row, draw), 0.0)
+            return (self._steps.advance(carry, row, draw), add_logs(total, term)), None
+
+        return scan(step, (carry, jnp.zeros(())), (row, draw), mode="nested")[0][1]
 
     def log_link(self, carry: Tree, row: Tree, draw: Tree) -> Array:
         total = jnp.zeros(())

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import jax
 from jax import Array
 
+from pgjax.numerics.fusion import stored
 from pgjax.numerics.loops import scan
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import Tree, delay
@@ -51,8 +52,10 @@ class Steps(ABC):
     def history(self, carry: Tree, rows: Tree, draws: Tree) -> Tree:
         """The carry before each of a run of `draws`, the first being `carry`."""
         if self.recall is not None:
-            return delay(carry, jax.vmap(self.recall)(draws))
-        return scan(lambda c, row: (self.advance(c, *row), c), carry, (rows, draws), fuse=False)[1]
+            return stored(delay(carry, jax.vmap(self.recall)(draws)))
+        return scan(
+            lambda c, row: (self.advance(c, *row), c), carry, (rows, draws), mode="differentiable"
+        )[1]
 
 
 class FeynmanKac(ABC):

@@ -16,7 +16,7 @@ from jax import Array
 from pgjax.laws.density import LOG_ROOT_TWO_PI
 from pgjax.numerics import trees
 from pgjax.numerics.linalg import diagonal, dot, invert_lower
-from pgjax.numerics.loops import scan
+from pgjax.numerics.loops import Mode, scan
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.charts import Charts, finite
@@ -30,7 +30,7 @@ class Anchor(NamedTuple):
     """The path to expand around: `path + slope·(z - centre)`, with z the unconstrained θ."""
 
     path: AnyArray  # (T, D), unconstrained
-    slope: AnyArray  # (d, T, D); d is 0 for an anchor that does not move
+    slope: AnyArray  # (T, d, D); d is 0 for an anchor that does not move
     centre: AnyArray  # (d,)
 
 
@@ -87,10 +87,11 @@ class GuidedSteps(Steps):
         noise: Array,
         keep: Callable[[Rollout], Tree],
         baseline: Array | None = None,
+        sign: Array | float = 1.0,
         *,
-        fuse: bool = True,
+        mode: Mode = "narrow",
     ) -> tuple[Array, Tree]:
-        """Draw a path from `noise`: the inverse of `whiten`.
+        """Draw a path from `sign * noise`: the inverse of `whiten`.
 
         Returns log p(noise, y | θ), and what `keep` takes from each step. Taking a `baseline` from
         each step's term keeps the sum small, and so accurate, on a long series.
@@ -98,7 +99,7 @@ class GuidedSteps(Steps):
 
         def step(state: tuple[Tree, Array], now: tuple[_Row, Array, Array]) -> tuple[Tree, Tree]:
             (carry, total), (row, noise, baseline) = state, now
-            noise = self._without_padding(row, noise)
+            noise = self._without_padding(row, sign * noise)
             v = self._coordinates(carry, row, noise)
             draw, log_jacobian = self._charts.draw(carry, row.model, v)
             log_joint = add_logs(log_jacobian, self._model.log_joint(carry, row.model, draw))
@@ -108,7 +109,7 @@ class GuidedSteps(Steps):
             return state, keep(Rollout(draw, v, log_joint, log_potential))
 
         rows = self.rows, noise, jnp.zeros(len(noise)) if baseline is None else baseline
-        (_, total), kept = scan(step, (self.start, jnp.zeros(())), rows, fuse=fuse)
+        (_, total), kept = scan(step, (self.start, jnp.zeros(())), rows, mode=mode)
         return total, kept
 
     def baseline(self, path: Tree) -> Array:
@@ -163,12 +164,15 @@ class Guided(FeynmanKac):
     def model(self) -> ModelTarget:
         return self.base
 
-    def gaussian(self, theta: Theta, *, fuse: bool = True) -> Gaussian:
+    def gaussian(self, theta: Theta, mode: Mode = "narrow") -> Gaussian:
         path, slope, centre = self.anchor
-        if len(centre):
-            change = finite(unconstrain(self.base, theta, self.base.layout.continuous) - centre)
-            path = path + _combine(change, slope)
-        return approximate(Charts(self.base.at(theta)), path, fuse=fuse)
+        names = self.base.layout.continuous if len(centre) else ()
+        change = finite(unconstrain(self.base, theta, names) - centre)
+
+        def locate(row: tuple[Array, Array]) -> Array:
+            return row[0] + change @ row[1] if names else row[0]
+
+        return approximate(Charts(self.base.at(theta)), (path, slope), locate, 1.0, mode)
 
     def at(self, theta: Theta, gaussian: Gaussian | None = None) -> GuidedSteps:
         """Pass `gaussian` if it has already been computed for `theta`."""
@@ -182,7 +186,7 @@ def guide(target: FeynmanKac, anchor: Anchor) -> Guided:
     anchor = Anchor(*(jnp.asarray(a, float) for a in anchor))
     shape, size = (model.length, model.layout.gaussian_size), len(anchor.centre)
     fits = size in (0, dimension(model, model.layout.continuous))
-    if not fits or anchor.path.shape != shape or anchor.slope.shape != (size, *shape):
+    if not fits or anchor.path.shape != shape or anchor.slope.shape != (shape[0], size, shape[1]):
         raise ValueError("The anchor's shapes do not fit this target. Make one with find_anchor.")
     return Guided(model, anchor)
 
@@ -193,10 +197,3 @@ def check_guidable(model: ModelTarget) -> None:
             "A Gaussian guide needs continuous states whose distributions have a centre and a "
             "scale. Use this target as it is."
         )
-
-
-def _combine(weights: Array, paths: Array) -> Array:
-    if len(weights) > 16:
-        return jnp.tensordot(weights, paths, 1, precision="highest")
-    # Written out, it fuses with its consumer in whichever layout that has.
-    return sum((weights[j] * paths[j] for j in range(1, len(weights))), weights[0] * paths[0])

@@ -34,8 +34,10 @@ def ascend(
     def newton(i: Array, state: Tree) -> Tree:
         (mode, height, evidence), damping, _ = state
         random = i > count
-        steps = GuidedSteps(charts, approximate(charts, mode, jnp.where(random, 1.0, damping)))
-        total, last = steps.colour(jnp.where(random, noise, 0), lambda step: step)
+        steps = GuidedSteps(
+            charts, approximate(charts, mode, lambda v: v, jnp.where(random, 1.0, damping), "wide")
+        )
+        total, last = steps.colour(jnp.where(random, noise, 0), lambda step: step, mode="wide")
         new_height = last.log_joint.sum()
         better = ~random & jnp.isfinite(total) & (new_height >= height - 1e-6 * jnp.abs(height))
         best = trees.select(better, (last.coordinates, new_height, total), (mode, height, evidence))
@@ -73,4 +75,4 @@ def _find_anchor(model: ModelTarget, theta: Theta, path: Tree, num_steps: int) -
     up, down = jax.vmap(jax.vmap(mode_at, (0, None)), (0, None))(
         z + jnp.stack([nudges, -nudges]), mode
     )
-    return Anchor(mode, finite((up - down) / 0.02), z)
+    return Anchor(mode, finite((up - down) / 0.02).swapaxes(0, 1), z)

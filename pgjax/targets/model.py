@@ -12,6 +12,7 @@ from pgjax.laws.density import log_density
 from pgjax.laws.draws import Noise, Sampler
 from pgjax.laws.validity import Law, can_draw
 from pgjax.numerics import trees
+from pgjax.numerics.fusion import stored
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
@@ -150,7 +151,9 @@ class ModelSteps(Steps):
         rest = jax.vmap(lambda *step: self.log_step(self.later, *step))(
             *jax.tree.map(lambda a: a[1:], inputs)
         )
-        return add_logs(jnp.append(head, rest), jax.vmap(self.log_observation)(*inputs))
+        return add_logs(
+            stored(jnp.append(head, stored(rest))), jax.vmap(self.log_observation)(*inputs)
+        )
 
     def reports(self, path: Tree) -> Tree:
         """What the steps return for the user, at each time."""

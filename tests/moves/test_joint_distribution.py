@@ -47,7 +47,7 @@ def prior_draws():
 def anchor_for(y, quality):
     """Anchors may depend on the data, but never on the current θ or path."""
     rough = jnp.stack([jnp.nan_to_num(jnp.log((y + 1) / 3)) / 2, jnp.zeros(LENGTH)], axis=1)
-    slope = jnp.zeros((2, LENGTH, 2)).at[0, :, 0].set(-0.5)
+    slope = jnp.zeros((LENGTH, 2, 2)).at[:, 0, 0].set(-0.5)
     bad = pgjax.Anchor(jnp.full((LENGTH, 2), 0.8) - rough, -slope, jnp.ones(2))
     good = pgjax.Anchor(rough, slope, jnp.zeros(2))
     return jax.tree.map(lambda g, b: jnp.where(quality == 1, g, b), good, bad)
@@ -110,7 +110,7 @@ def whole_iteration(key, target, anchor, state):
     centres, shares = jnp.array([[0.0, -0.7], [0.5, -1.0]]), jnp.array([0.7, 0.3])
     proposal = Proposal(jnp.log(shares), centres, factors, jnp.linalg.inv(factors))
     chain = Chain(state.theta, state.path, Metric(*jnp.zeros(4)))
-    chain, info = iterate(key, target, plan, Tuning(anchor, proposal), chain, False)
+    chain, info = iterate(key, target, plan, Tuning(anchor, proposal, True), chain, False)
     return state._replace(theta=chain.theta, path=chain.path, status=info.failed_at + 1)
 
 

@@ -63,7 +63,9 @@ def _two_sides(target, anchor, theta, noise):
     used[0, 1] = False
 
     def flat_path(free):
-        path = steps.colour(jnp.zeros_like(noise).at[used].set(free), lambda s: s.draw, fuse=False)
+        path = steps.colour(
+            jnp.zeros_like(noise).at[used].set(free), lambda s: s.draw, mode="differentiable"
+        )
         return jnp.append(path[1]["level"], path[1]["share"][1:])
 
     jacobian = jnp.linalg.slogdet(jax.jacfwd(flat_path)(noise[used]))[1]
@@ -77,7 +79,7 @@ def test_proposals_times_potentials_equal_the_joint_density(seed):
     rng = np.random.default_rng(seed)
     target = TANGLED.condition(rng.poisson(2.0, 4))
     assert target.memory == 2
-    anchor = Anchor(rng.normal(0, 0.7, (4, 2)), rng.normal(0, 0.3, (1, 4, 2)), np.zeros(1))
+    anchor = Anchor(rng.normal(0, 0.7, (4, 2)), rng.normal(0, 0.3, (4, 1, 2)), np.zeros(1))
     theta = {"shift": np.float32(rng.normal(0, 0.5))}
     product, joint, back, noise = _two_sides(target, anchor, theta, rng.normal(size=(4, 2)))
     np.testing.assert_allclose(product, joint, rtol=1e-4, atol=2e-3)
@@ -89,7 +91,7 @@ def test_the_anchor_follows_the_mode_as_theta_moves():
     anchor = pgjax.find_anchor(target, {"drift": 0.0}, np.zeros(5))
     exact = models.drift_posterior()
     np.testing.assert_allclose(
-        anchor.slope[0, :, 0], exact.covariance[0, 1:] / exact.covariance[0, 0], atol=1e-3
+        anchor.slope[:, 0, 0], exact.covariance[0, 1:] / exact.covariance[0, 0], atol=1e-3
     )
 
 
@@ -98,7 +100,7 @@ def test_misuse_is_named():
         pgjax.find_anchor(models.finite_target(models.GUIDED), {}, np.zeros(3, int))
     target = models.DRIFT.condition(models.DRIFT_Y)
     with pytest.raises(ValueError, match="find_anchor"):
-        pgjax.guide(target, Anchor(np.zeros((4, 1)), np.zeros((0, 4, 1)), np.zeros(0)))
+        pgjax.guide(target, Anchor(np.zeros((4, 1)), np.zeros((4, 0, 1)), np.zeros(0)))
     state = pgjax.init(KEY, target, {"drift": 0.0}, num_particles=2, path=np.zeros(5))
     with pytest.raises(TypeError, match="guided target"):
         pgjax.whitened_step(KEY, target, state, centre=0.0, covariance=1.0)
