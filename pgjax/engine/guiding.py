@@ -17,15 +17,13 @@ _NEGLIGIBLE = 8.0  # a peak this far below the best, in log evidence, holds no m
 _WORST_VARIANCE = 2.0  # of a step's log weight, past which a guide is no better than none
 _BLOCK_VARIANCE = 0.25  # of a block's log weight
 _TAIL_EXCESS = 1.0  # in the mean log weight of a step, at three times the usual noise
-_SYMMETRIC_VARIANCE = 0.2  # of the whole path's log weight
-_STRIDES = (32, 8, 1)
+_STRIDES = (32, 12, 4, 1)
 
 
 class Verdict(NamedTuple):
     anchor: Anchor
     stride: int
     alone: bool  # whether the guide needs no plain sweep beside it
-    symmetric: bool  # whether a path with its noise negated is about as probable
     draws: Probe  # of θ and the path, from the approximation
 
 
@@ -98,9 +96,8 @@ def judge(
     if anchor is None:
         slope = np.einsum("jl,ltd->tjd", np.linalg.pinv(offsets[usable], 1e-9), draws.mode - mode)
         anchor = Anchor(mode, slope.astype(mode.dtype), peak.centre.astype(mode.dtype))
-    symmetric = bool(variance * len(mode) < _SYMMETRIC_VARIANCE)
     stride = next(k for k in _STRIDES if k == 1 or k * variance < _BLOCK_VARIANCE)
-    return Verdict(anchor, stride, not (heavy_tailed or elsewhere.any()), symmetric, draws)
+    return Verdict(anchor, stride, not (heavy_tailed or elsewhere.any()), draws)
 
 
 def _mirrored(half: np.ndarray) -> np.ndarray:

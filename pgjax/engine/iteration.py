@@ -15,11 +15,14 @@ from pgjax.moves.given_path import continuous_move, discrete_move
 from pgjax.moves.hamiltonian import Metric, Trajectory, adapt_step
 from pgjax.moves.whitened import Proposal, gradient_move, multiple_try_move
 from pgjax.numerics import trees
-from pgjax.numerics.trees import AnyArray, Tree
+from pgjax.numerics.trees import Tree
 from pgjax.targets.blocks import Blocks
 from pgjax.targets.feynman_kac import Steps, Theta
-from pgjax.targets.guided import Anchor, Guided
+from pgjax.targets.guided import Anchor, Guided, GuidedSteps
+from pgjax.targets.mirrored import Mirrored
 from pgjax.targets.model import ModelTarget
+
+_FEWEST_PAIRED = 6  # particles; with fewer, too little of the noise would be new
 
 
 class Sweep(NamedTuple):
@@ -54,7 +57,6 @@ class Tuning(NamedTuple):
 
     anchor: Anchor | None = None
     proposal: Proposal | None = None
-    reflect: AnyArray = False
 
 
 class Chain(NamedTuple):
@@ -93,7 +95,7 @@ def iterate(
         target, moved = Guided(model, tuning.anchor), None
         arguments = next(keys), target, theta, path, plan.continuous
         if tuning.proposal is not None:
-            moved = multiple_try_move(*arguments, tuning.proposal, plan.tries, tuning.reflect)
+            moved = multiple_try_move(*arguments, tuning.proposal, plan.tries)
         elif plan.hamiltonian == "whitened":
             moved, trajectory = gradient_move(*arguments, metric)
         if moved is not None:
@@ -126,16 +128,18 @@ def _sweep(
     path: Tree,
 ) -> tuple[Tree, Array, Array]:
     memory = 0 if method == "trace" else bounded_memory(model)
-    impossible, blocks = impossible_times(model, theta, path), None
+    size, impossible = sweep.num_particles, impossible_times(model, theta, path)
+    paired = method != "ancestor" and size % 2 == 0 and size >= _FEWEST_PAIRED
+    noise = steps.whiten(path) if paired and isinstance(steps, GuidedSteps) else None
+    blocks = None
     if sweep.stride > 1:
         steps = blocks = Blocks(steps, sweep.stride, memory)
-        path, impossible, memory = (
-            blocks.split(path),
-            blocks.split(impossible).any(1),
-            min(memory, 1),
-        )
+        path, noise, impossible = blocks.split((path, noise, impossible))
+        impossible, memory = impossible.any(1), min(memory, 1)
+    if noise is not None:
+        steps = Mirrored(steps, noise)
     # The slots are exchangeable, so the reference can always sit in the first.
-    state = holding(theta, path, jnp.zeros(len(impossible), jnp.int32), sweep.num_particles)
+    state = holding(theta, path, jnp.zeros(len(impossible), jnp.int32), size)
     state = renew_path(
         key,
         steps,

@@ -40,7 +40,7 @@ def climb(
     """The peak that `start` leads to; None if that is one already `known`, or there is none."""
     assert start.coordinates is not None
     centre, size = start.z.astype(float), len(start.z)
-    first = probe(model, start.theta, np.tile(centre, (POPULATION, 1)), start.coordinates, 25)
+    first = probe(model, start.theta, np.tile(centre, (POPULATION, 1)), start.coordinates, 12)
     mode, best, stalled = first.mode[0], float(first.log_evidence[0]), 0
     strategy = _Strategy(centre, np.diag(spread.astype(float)))
     level = -np.inf

@@ -100,7 +100,7 @@ class Warmup:
         return run._replace(warmed_up_at=end if done else None)
 
     def _tuned(self, run: Run, window: Window, share: float) -> Run:
-        (anchor, proposal, reflect), metric = run.tuning, run.chains.metric
+        (anchor, proposal), metric = run.tuning, run.chains.metric
         if anchor is not None and len(window.z) >= 100:
             anchor = window.anchor(anchor)
         if proposal is not None:
@@ -110,7 +110,7 @@ class Warmup:
         elif run.plan.hamiltonian:
             metric = adaptation.fit_metric(window, metric, pooled=share >= _POOLED_FROM)
         chains = run.chains._replace(metric=metric)
-        return run._replace(tuning=Tuning(anchor, proposal, reflect), chains=chains)
+        return run._replace(tuning=Tuning(anchor, proposal), chains=chains)
 
     def _replanned(self, run: Run, window: Window, share: float) -> Run:
         if run.plan.records_path and run.plan.guided is None:
@@ -146,7 +146,7 @@ class Warmup:
             proposal = adaptation.single_proposal(
                 peak.centre[self._moved], factor @ factor.T, dtype
             )
-        return run._replace(plan=plan, tuning=Tuning(verdict.anchor, proposal, verdict.symmetric))
+        return run._replace(plan=plan, tuning=Tuning(verdict.anchor, proposal))
 
     def _start(self, given: Theta, label: int) -> Start:
         return find_start(self._start_key, self._model, given, label)

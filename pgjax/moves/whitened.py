@@ -57,24 +57,18 @@ def multiple_try_move(
     names: Collection[str],
     proposal: Proposal,
     count: int,
-    reflect: Array | bool = False,
 ) -> Moved:
     """Weigh `count` values of θ in one pass: the current one, a few near it, the rest independent.
 
     First one of the near values is drawn (Tjelmeland, 2004). Since the independent tries do not
-    depend on it, they then serve for a second, importance-resampling draw. With `reflect`, each
-    also negates the noise with probability 1/2, which moves a nearly Gaussian path at no cost.
+    depend on it, they then serve for a second, importance-resampling draw.
     """
     model, source = target.model, Source(key)
     current, near = unconstrain(model, theta, names), max(count // 8, 2)
-    normals, uniforms = (
-        source.normal((count, len(current))),
-        source.uniform((count, FREEDOM // 2 + 4)),
-    )
-    shares = weights_from(proposal.log_shares)
-    centres, factors = trees.take(
-        (proposal.centres, proposal.factors), shares.draw(uniforms[:, -1])
-    )
+    normals = source.normal((count, len(current)))
+    uniforms = source.uniform((count, FREEDOM // 2 + 4))  # the first row's serve the whole move
+    component = weights_from(proposal.log_shares).draw(uniforms[:, -1])
+    centres, factors = trees.take((proposal.centres, proposal.factors), component)
 
     # The near values and the current one are exchangeable: all lie around one random pivot.
     walk = (normals[:near, None] * factors[0]).sum(-1) * 0.03 ** uniforms[0, 0]
@@ -95,13 +89,11 @@ def multiple_try_move(
     steps = steps_at(0)
     noise, baseline = steps.whiten(path), steps.baseline(path)
 
-    signs = jnp.where(reflect & (lanes >= near) & (uniforms[:, -2] < 0.5), -1.0, 1.0)
-
-    def log_likelihood(theta: Theta, gaussian: Tree, sign: Array) -> Array:
+    def log_likelihood(theta: Theta, gaussian: Tree) -> Array:
         steps = target.at(theta, gaussian)
-        return steps.colour(noise, lambda _: None, baseline, sign, mode="wide")[0]
+        return steps.colour(noise, lambda _: None, baseline, mode="wide")[0]
 
-    log_density = jax.vmap(log_likelihood, (0, 1, 0))(thetas, gaussians, signs) + log_priors
+    log_density = jax.vmap(log_likelihood, (0, 1))(thetas, gaussians) + log_priors
     log_density = jnp.where(jnp.isfinite(log_density), log_density, -jnp.inf)
     held = weights_from(log_density[:near]).draw(uniforms[0, -2])
     log_weights = log_density - jax.vmap(proposal.log_density)(z)
@@ -111,7 +103,7 @@ def multiple_try_move(
 
     chosen = jnp.where(accepted, chosen, 0)
     steps = steps_at(chosen)
-    path = trees.select(accepted, steps.colour(signs[chosen] * noise, lambda s: s.draw)[1], path)
+    path = trees.select(accepted, steps.colour(noise, lambda s: s.draw)[1], path)
     return Moved(trees.take(thetas, chosen), path, steps, accepted)
 
 

@@ -15,7 +15,7 @@ from jax import Array
 
 from pgjax.laws.coordinates import gaussian_form, natural_chart
 from pgjax.laws.validity import Law
-from pgjax.numerics import trees
+from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.algebra import simplified
 from pgjax.numerics.fusion import stored
 from pgjax.numerics.linalg import diagonal, dot, inverse_root, invert_lower, positive_part
@@ -58,8 +58,18 @@ def approximate(
     def follow(carry: Tree, now: tuple[Row, Tree]) -> tuple[Tree, Tree]:
         return steps.advance(carry, now[0], charts.draw(carry, now[0], locate(now[1]))[0]), carry
 
+    # Where the anchor's carry follows from one row of it, a whole pass over time is saved.
+    rows = steps.rows, anchor
+    graph = jaxprs.trace(lambda *args: follow(*args)[0], steps.start, trees.row_shapes(rows))
+    direct = jaxprs.downstream(graph.inputs[0], graph.equations).isdisjoint(
+        jaxprs.variables(graph.outputs)
+    )
+    before = trees.roll(rows, 1) if direct else scan(follow, steps.start, rows, mode=mode)[1]
+
     def absorb(future: tuple[Array, Array], now: tuple[Tree, Row, Tree]) -> tuple[Tree, Gaussian]:
         (slope, curvature), (carry, row, v) = future, (*now[:2], stored(locate(now[2])))
+        if direct:
+            carry = trees.select(row.is_first, steps.start, follow(steps.start, carry)[0])
         move = steps.either(row, lambda phase: _transition(charts, phase, carry, row, v))
         seen = _observation(charts, carry, row, v)
 
@@ -85,13 +95,11 @@ def approximate(
             h_ss = seen.h_ss + dot(move.carry_by_parent.T, dot(curvature, move.carry_by_parent))
             new_curvature += h_ss + dot(h_vs.T, gain) + dot(gain.T, h_vs)
         future = trees.select(row.is_first, (0.0, 0.0), (new_slope, new_curvature))
-        return future, Gaussian(jnp.zeros(0), v + damping * offset, gain, factor, *future)
+        return future, Gaussian(charts.state(carry), v + damping * offset, gain, factor, *future)
 
-    parents = scan(follow, steps.start, (steps.rows, anchor), mode=mode)[1]
     size = len(charts.state(steps.start))
     nothing = jnp.zeros(size), jnp.zeros((size, size))
-    gaussian = scan(absorb, nothing, (parents, steps.rows, anchor), reverse=True, mode=mode)[1]
-    return gaussian._replace(parent=jax.vmap(charts.state)(parents))
+    return scan(absorb, nothing, (before, *rows), reverse=True, mode=mode)[1]
 
 
 class _Transition(NamedTuple):

@@ -87,11 +87,10 @@ class GuidedSteps(Steps):
         noise: Array,
         keep: Callable[[Rollout], Tree],
         baseline: Array | None = None,
-        sign: Array | float = 1.0,
         *,
         mode: Mode = "narrow",
     ) -> tuple[Array, Tree]:
-        """Draw a path from `sign * noise`: the inverse of `whiten`.
+        """Draw a path from `noise`: the inverse of `whiten`.
 
         Returns log p(noise, y | θ), and what `keep` takes from each step. Taking a `baseline` from
         each step's term keeps the sum small, and so accurate, on a long series.
@@ -99,7 +98,7 @@ class GuidedSteps(Steps):
 
         def step(state: tuple[Tree, Array], now: tuple[_Row, Array, Array]) -> tuple[Tree, Tree]:
             (carry, total), (row, noise, baseline) = state, now
-            noise = self._without_padding(row, sign * noise)
+            noise = self._without_padding(row, noise)
             v = self._coordinates(carry, row, noise)
             draw, log_jacobian = self._charts.draw(carry, row.model, v)
             log_joint = add_logs(log_jacobian, self._model.log_joint(carry, row.model, draw))

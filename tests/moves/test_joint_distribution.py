@@ -104,13 +104,13 @@ def given_path(key, target, anchor, state):
 
 
 def whole_iteration(key, target, anchor, state):
-    """As `sample` makes it: a mixture of tries, then a sweep in blocks that overhang the end."""
-    plan = Plan("backward", None, Sweep(3, "killing", 2), continuous=("level", "sigma"), tries=8)
+    """As `sample` makes it: a mixture of tries, then paired particles in blocks."""
+    plan = Plan("backward", None, Sweep(6, "killing", 2), continuous=("level", "sigma"), tries=8)
     factors = jnp.array([[[0.6, 0.0], [0.1, 0.3]], [[0.2, 0.0], [0.0, 0.5]]])
     centres, shares = jnp.array([[0.0, -0.7], [0.5, -1.0]]), jnp.array([0.7, 0.3])
     proposal = Proposal(jnp.log(shares), centres, factors, jnp.linalg.inv(factors))
     chain = Chain(state.theta, state.path, Metric(*jnp.zeros(4)))
-    chain, info = iterate(key, target, plan, Tuning(anchor, proposal, True), chain, False)
+    chain, info = iterate(key, target, plan, Tuning(anchor, proposal), chain, False)
     return state._replace(theta=chain.theta, path=chain.path, status=info.failed_at + 1)
 
 
