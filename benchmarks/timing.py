@@ -1,5 +1,6 @@
 """Timing a call, and describing the machine that made it."""
 
+import gc
 import platform
 import resource
 import time
@@ -11,6 +12,7 @@ import jax
 
 
 def timed(call: Callable[[], Any]) -> tuple[Any, float]:
+    gc.collect()
     began = time.perf_counter()
     result = jax.block_until_ready(call())
     return result, time.perf_counter() - began

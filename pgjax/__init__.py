@@ -3,6 +3,7 @@
 from pgjax import _import_order  # noqa: F401
 from pgjax.engine.diagnosis import SamplingError
 from pgjax.frontends.state_space import StateSpaceModel
+from pgjax.inference.health import MixingWarning
 from pgjax.inference.sampling import sample
 from pgjax.kernels.backward import backward_step, trace_step
 from pgjax.kernels.forward import cpf_step
@@ -16,6 +17,7 @@ from pgjax.targets.mode import find_anchor
 __all__ = [
     "Anchor",
     "FeynmanKac",
+    "MixingWarning",
     "PGState",
     "SamplingError",
     "StateSpaceModel",

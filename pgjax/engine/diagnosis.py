@@ -108,6 +108,8 @@ def _faults(latent: list[Site], observed: list[Site]) -> _Flags:
                     text = f"{what} do not sum to one. In a transition matrix, each row must"
                     flags[_BAD_SUM, text] = invalid & (value >= 0).all()
                 text = f"{what} is invalid: it must be {part.arg_constraints[name]}. {advice}"
+                if name == "scale":
+                    text += ", and write a part that has no noise as dist.Delta"
                 flags[_BAD_ARGUMENT, text] = invalid
         total = site.log_densities().sum()
         text = f"the log density of {site.name!r} is NaN or +inf. Check the model's arithmetic"

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pgjax.kernels.forward import impossible_times
+from pgjax.kernels.forward import MOST_IN_ADVANCE, impossible_times
 from pgjax.kernels.gibbs import Update, renew_path, run_update
 from pgjax.kernels.lookahead import bounded_memory
 from pgjax.kernels.state import holding
@@ -129,7 +129,7 @@ def _sweep(
 ) -> tuple[Tree, Array, Array]:
     memory = 0 if method == "trace" else bounded_memory(model)
     size, impossible = sweep.num_particles, impossible_times(model, theta, path)
-    paired = method != "ancestor" and size % 2 == 0 and size >= _FEWEST_PAIRED
+    paired = method != "ancestor" and size % 2 == 0 and _FEWEST_PAIRED <= size <= MOST_IN_ADVANCE
     noise = steps.whiten(path) if paired and isinstance(steps, GuidedSteps) else None
     blocks = None
     if sweep.stride > 1:

@@ -37,6 +37,12 @@ def plain_plan(model: ModelTarget, options: Options) -> Plan:
         bounded_memory(model)
     drawn = _drawn_by(model, options.update)
     discrete = tuple(n for n, p in layout.parameters.items() if p.discrete and n not in drawn)
+    for name in discrete:
+        if layout.parameters[name].coupled:
+            raise ValueError(
+                f"The elements of the discrete parameter {name!r} constrain one another, so pgjax "
+                "cannot move them one at a time. Draw it in `update`."
+            )
     continuous = tuple(name for name in layout.continuous if name not in drawn)
     # Tracing loses the early path to resampling, so it needs a scheme that resamples little.
     resampling = options.resampling or ("systematic" if method == "trace" else "multinomial")

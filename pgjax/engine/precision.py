@@ -2,13 +2,15 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pgjax.engine.chunks import Run
+from pgjax.engine.diagnosis import SamplingError
 from pgjax.engine.iteration import Chain
 from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.trees import Tree
@@ -18,6 +20,26 @@ from pgjax.targets.model import ModelTarget
 _TOLERANCE = 0.03  # in the log density of the whole path
 _LARGEST_COUNT = 4096  # in a state: the log factorial of more is wrong in the third decimal
 _NUDGES = np.array([-61, -37, -19, -7, 0, 11, 29, 53])  # in gaps between neighbouring floats
+
+
+@contextlib.contextmanager
+def warmed_up(
+    build: Callable[[], ModelTarget], warm_up: Callable[[ModelTarget], Run], needs_double: bool
+) -> Iterator[tuple[ModelTarget, Run]]:
+    """Warm up in 32 bits, which are faster, and again in 64 if those turn out not to be enough."""
+    model, run = build(), None
+    if jax.config.read("jax_enable_x64"):
+        yield model, warm_up(model)
+        return
+    if not needs_double:
+        with contextlib.suppress(SamplingError):
+            run = warm_up(model)
+    if run is not None and single_precision_suffices(model, run.chains):
+        yield model, run
+        return
+    with _double_precision(model):
+        model = build()
+        yield model, warm_up(model)
 
 
 def single_precision_suffices(model: ModelTarget, chains: Chain) -> bool:
@@ -59,7 +81,7 @@ def _terms(model: ModelTarget, thetas: Theta, paths: Tree) -> Array:
 
 
 @contextlib.contextmanager
-def double_precision(model: ModelTarget) -> Iterator[None]:
+def _double_precision(model: ModelTarget) -> Iterator[None]:
     """Scoped 64-bit mode, for a `model` that was built in 32.
 
     While any compiled function holds a NumPy array, JAX reuses its conversion in either precision,

@@ -42,7 +42,7 @@ class Warmup:
         self._model, self._options = model, options
         self.length, self._may_end_early = LONGEST if length is None else length, length is None
         self._plain = planner.plain_plan(model, options)
-        self._start_key, self._host_key, self.chain_key = _split(key)
+        self._start_key, self._host_key, self._chain_key = _split(key)
         self._guidable = options.guide and model.layout.gaussian_size > 0
         self._guidable &= self.length >= SHORTEST_GUIDED
         moved = [
@@ -85,7 +85,7 @@ class Warmup:
         shares = _METRIC_WINDOWS if run.plan.hamiltonian else _WINDOWS
         share = next(s for s in shares if round(s * self.length) >= run.iteration + 5 or s == 1)
         end, window = round(share * self.length), Window()
-        chunks = advance(self.chain_key, self._model, run, end - run.iteration, adapt=True)
+        chunks = advance(self._chain_key, self._model, run, end - run.iteration, adapt=True)
         for run, batch in chunks:  # noqa: B007
             window.add(batch)
             report(int(batch.done[0]))
@@ -153,6 +153,11 @@ class Warmup:
 
     def _generator(self, iteration: int) -> np.random.Generator:
         return np.random.default_rng([iteration, *np.asarray(self._host_key).tolist()])
+
+
+def chain_key(key: Array) -> Array:
+    """The key of the iterations themselves, during warm-up and after it."""
+    return _split(key)[2]
 
 
 @jax.jit

@@ -1,6 +1,5 @@
 """`sample`: from a model and a series to joint draws of parameters and path."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +13,11 @@ from tqdm.auto import tqdm
 from pgjax.engine.chunks import Batch, Draw, Run, advance
 from pgjax.engine.diagnosis import SamplingError, explain
 from pgjax.engine.planner import Options
-from pgjax.engine.precision import double_precision, single_precision_suffices
-from pgjax.engine.warmup import LONGEST, Warmup
+from pgjax.engine.precision import warmed_up
+from pgjax.engine.warmup import LONGEST, Warmup, chain_key
 from pgjax.frontends import data
 from pgjax.frontends.state_space import StateSpaceModel, conditioned, read_data
+from pgjax.inference.health import warn_if_unmixed
 from pgjax.inference.result import as_tree, choices
 from pgjax.kernels.gibbs import Update
 from pgjax.kernels.options import METHODS, check_choice, check_count, check_system_size
@@ -84,34 +84,21 @@ def sample(
     def build() -> ModelTarget:
         return conditioned(model, arrays, keep_point_masses=False)
 
-    target = build()
-    with tqdm(
-        total=LONGEST if num_warmup is None else num_warmup, desc="warm-up", disable=not progress
-    ) as bar:
+    with tqdm(total=LONGEST if num_warmup is None else num_warmup, disable=not progress) as bar:
 
-        def warm_up(target: ModelTarget) -> tuple[Array, Run]:
+        def warm_up(target: ModelTarget) -> Run:
             bar.reset()
+            bar.set_description("warm-up")
             given = target.layout.checked_parameters({} if init is None else init, "init")
-            warmup = Warmup(key, target, options, num_warmup)
-            return warmup.chain_key, warmup.run(num_chains, given, bar.update)
+            return Warmup(key, target, options, num_warmup).run(num_chains, given, bar.update)
 
-        def draw(target: ModelTarget, key: Array, run: Run) -> xr.DataTree:
-            bar.set_description("sampling")
+        with warmed_up(build, warm_up, data.needs_double_precision(arrays)) as (target, run):
             bar.reset(total=count)
-            return _draw(key, target, run, count, thinning, bar.update, describe)
-
-        if jax.config.read("jax_enable_x64"):
-            return draw(target, *warm_up(target))
-        # 32 bits are faster, so they get the first try.
-        warmed = None
-        if not data.needs_double_precision(arrays):
-            with contextlib.suppress(SamplingError):
-                warmed = warm_up(target)
-        if warmed and single_precision_suffices(target, warmed[1].chains):
-            return draw(target, *warmed)
-        with double_precision(target):
-            target = build()
-            return draw(target, *warm_up(target))
+            bar.set_description("sampling")
+            fit = _draw(chain_key(key), target, run, count, thinning, bar.update, describe)
+            sampled = list(target.layout.parameters)
+    warn_if_unmixed(fit, sampled)
+    return fit
 
 
 def _check_call(

@@ -19,6 +19,9 @@ from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
 
+# Noise for up to this many particles is drawn before the loop; more fill a vector step by step.
+MOST_IN_ADVANCE = 128
+
 
 @partial(jax.jit, static_argnames=("ancestor_sampling", "resampling"))
 def cpf_step(
@@ -72,49 +75,52 @@ def run_filter(
     A positive `memory` turns on ancestor sampling, which looks that many steps ahead.
     """
     check_choice("resampling", resampling, SCHEMES)
-    scheme, source = SCHEMES[resampling], Source(key)
-    length, size = state.log_weights.shape
+    scheme, (length, size) = SCHEMES[resampling], state.log_weights.shape
     slots = jnp.arange(size, dtype=jnp.int32)
+
+    def randomness(source: Source, times: tuple[int, ...]) -> tuple[Array, Tree, Array]:
+        uniforms = source.uniform((*times, scheme.num_uniforms(size)))
+        return uniforms, steps.noise(source, (*times, size)), source.uniform(times)
+
+    in_advance = size <= MOST_IN_ADVANCE
     rows = {
-        "time": jnp.arange(length),
         "row": steps.rows,
         "reference": state.path,
         "slot": state.lineage,
         "parent": trees.roll(state.lineage, 1),
         "ahead": steps_ahead(steps, 0, memory),
         "future": [trees.roll(state.path, -lead) for lead in range(memory)],
-        "resampling": source.uniform((length, scheme.num_uniforms(size))),
-        "noise": steps.noise(source, (length, size)),
-        "parent_uniform": source.uniform((length,)),
+        "randomness": randomness(Source(key), (length,)) if in_advance else None,
     }
 
-    def step(cloud: tuple[Tree, Weights], now: dict[str, Tree]) -> tuple[Tree, Tree]:
-        carries, weights = cloud
+    def step(cloud: tuple[Array, Tree, Weights], now: dict[str, Tree]) -> tuple[Tree, Tree]:
+        time, carries, weights = cloud
         row, is_reference = now["row"], slots == now["slot"]
+        uniforms, noise, parent_uniform = now["randomness"] or randomness(Source(key, time), ())
 
         if not conditional:
-            parent = weights.draw(now["parent_uniform"])
+            parent = weights.draw(parent_uniform)
         elif memory:
             law = backward_weights(steps, carries, weights.log, now["ahead"], now["future"])
-            parent = law.draw(now["parent_uniform"])
+            parent = law.draw(parent_uniform)
         else:
             parent = now["parent"]
-        others = scheme.others(now["resampling"], weights, now["slot"], parent)
+        others = scheme.others(uniforms, weights, now["slot"], parent)
         ancestors = jnp.where(is_reference, parent, others)
         parents = trees.take(carries, ancestors)
 
-        draws = jax.vmap(steps.propose, (0, None, 0))(parents, row, now["noise"])
+        draws = jax.vmap(steps.propose, (0, None, 0))(parents, row, noise)
         if conditional:
             draws = trees.select(is_reference, trees.repeat(now["reference"], size), draws)
 
         weights = weights_from(jax.vmap(steps.log_potential, (0, None, 0))(parents, row, draws))
         carries = jax.vmap(steps.advance, (0, None, 0))(parents, row, draws)
-        ancestors = jnp.where(now["time"] == 0, slots, ancestors)
-        return (carries, weights), (draws, ancestors, weights.log, weights.log_total)
+        ancestors = jnp.where(time == 0, slots, ancestors)
+        return (time + 1, carries, weights), (draws, ancestors, weights.log, weights.log_total)
 
     even = Weights(jnp.zeros(size), jnp.ones(size), jnp.arange(1.0, size + 1), jnp.zeros(()))
     particles, ancestors, log_weights, log_totals = scan(
-        step, (trees.repeat(steps.start, size), even), rows
+        step, (jnp.int32(0), trees.repeat(steps.start, size), even), rows
     )[1]
     log_normalizer = (log_totals - math.log(size)).sum()
     system = state._replace(

@@ -40,7 +40,7 @@ def discrete_move(key: Array, model: ModelTarget, theta: Theta, path: Tree, name
     A small support is enumerated. Otherwise the draw is among evenly spaced values around the
     current one, whose place in that window is uniform and whose spacing is independent of it.
     """
-    shape, dtype, _, _, choices = model.layout.parameters[name]
+    shape, dtype, _, _, choices, _ = model.layout.parameters[name]
     size, enumerable = math.prod(shape), choices is not None and choices <= _WINDOW
     uniforms = Source(key).uniform((size, 3))
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pgjax.numerics import jaxprs
+from pgjax.numerics.fusion import stored
 from pgjax.numerics.trees import Tree
 
 
@@ -79,3 +80,24 @@ def _short_dot(equation: Any, a: Any, b: Any) -> list[Any] | None:
     b = jnp.expand_dims(b, range(first_free, a.ndim))
     a = jnp.expand_dims(a, range(a.ndim, b.ndim))
     return [sum((a[k] * b[k] for k in range(1, terms)), a[0] * b[0])]
+
+
+def vectorised_exp(equation: Any, values: jaxprs.Environment) -> list[Any] | None:
+    """A rewrite of `exp` on short 32-bit vectors into Cody and Waite's reduction and a polynomial.
+
+    The compiler takes a call to `exp` for one cheap instruction, so it unrolls a short loop over
+    it into scalar code. The same arithmetic written out is long enough to be vectorised instead.
+    """
+    if equation.primitive.name != "exp":
+        return None
+    x = jaxprs.read(values, equation.invars[0])
+    if x.dtype != jnp.float32 or not 8 <= x.size <= 36:
+        return None
+    bounded = jnp.where(x < -88.0, -88.0, jnp.where(x > 88.0, 88.0, x))
+    twos = lax.floor(bounded * math.log2(math.e) + 0.5)
+    rest = bounded - twos * 0.693359375 - twos * (math.log(2) - 0.693359375)
+    series = jnp.full_like(x, 1 / math.factorial(7))
+    for order in range(6, -1, -1):
+        series = series * rest + 1 / math.factorial(order)
+    power = lax.bitcast_convert_type((twos.astype(jnp.int32) + 127) << 23, jnp.float32)
+    return [stored(jnp.where(x > 88.0, jnp.inf, series * power))]

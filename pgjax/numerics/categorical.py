@@ -1,12 +1,13 @@
 """Drawing indices from weights by inverting their cumulative sum."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pgjax.numerics.fusion import one_kernel
+from pgjax.numerics.fusion import one_kernel, stored
 from pgjax.numerics.trees import take
 
 _COMPARISONS = 32  # Comparing with this many thresholds is faster than five table look-ups.
@@ -26,6 +27,7 @@ class Weights(NamedTuple):
 
 def weights_from(log_weights: Array) -> Weights:
     log_weights = jnp.where(jnp.isnan(log_weights), jnp.inf, log_weights)
+    log_weights = stored(log_weights)
     top = _largest(log_weights)
     shifted = jnp.where(jnp.isfinite(top), log_weights - top, 0.0)
     relative = jnp.exp(shifted)
@@ -42,7 +44,10 @@ def cumulate(weights: Array) -> Array:
 
     def running_total(weights: Array) -> Array:
         return lax.scan(
-            lambda total, w: (total + w, total + w), jnp.zeros_like(weights[0]), weights
+            lambda total, w: (total + w, total + w),
+            jnp.zeros_like(weights[0]),
+            weights,
+            unroll=4 if len(weights) > 32 else 1,
         )[1]
 
     return one_kernel(running_total, weights)
@@ -55,11 +60,9 @@ def search(cumulative: Array, uniform: Array) -> Array:
     """
     size = len(cumulative)
     level = uniform * cumulative[-1]
-    if level.ndim == 0:
-        return (cumulative < level).sum(dtype=jnp.int32)
     if size <= _COMPARISONS:
-        return (cumulative[:, None] < level).sum(0, dtype=jnp.int32)
-    stride = 1 << ((size - 1) // _COMPARISONS).bit_length()
+        return (cumulative.reshape(-1, *(1,) * level.ndim) < level).sum(0, dtype=jnp.int32)
+    stride = 1 << ((size - 1) // (_COMPARISONS if level.ndim else 4)).bit_length()
     index = jnp.zeros(level.shape, jnp.int32)
     for end in range(stride, size, stride):
         index += cumulative[end - 1] < level
@@ -72,6 +75,11 @@ def search(cumulative: Array, uniform: Array) -> Array:
 
 def _largest(values: Array) -> Array:
     """The maximum, taken over integers in the same order: a float maximum is not vectorised."""
+    if _COMPARISONS < len(values) <= _COMPARISONS**2:
+        # The compiler would split a longer reduction into slow windows.
+        starts = [*range(0, len(values) - _COMPARISONS, _COMPARISONS), len(values) - _COMPARISONS]
+        pieces = [values[start : start + _COMPARISONS] for start in starts]
+        values = stored(functools.reduce(lambda a, b: lax.select(a > b, a, b), pieces))
     integer = jnp.int64 if values.dtype == jnp.float64 else jnp.int32
 
     def reorder(bits: Array) -> Array:

@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from pgjax.numerics import jaxprs, trees
-from pgjax.numerics.algebra import simplified
+from pgjax.numerics.algebra import simplified, vectorised_exp
 from pgjax.numerics.fusion import one_kernel
 from pgjax.numerics.trees import Tree
 
@@ -46,9 +46,11 @@ def scan(
         values = jaxprs.run(in_bulk, constants | dict(zip(row_vars, row, strict=False)))
         return [values[v] for v in passed]
 
+    rewrite = vectorised_exp if mode == "narrow" else None
+
     def step(carry: Tree, row: list[Any]) -> tuple[Tree, Tree]:
         given = zip(carry_vars + row_vars + passed, jax.tree.leaves(carry) + row, strict=True)
-        return graph.result(jaxprs.run(inside, constants | dict(given)))
+        return graph.result(jaxprs.run(inside, constants | dict(given), rewrite))
 
     def loop(start: Tree, leaves: list[Any]) -> tuple[Tree, Tree]:
         return lax.scan(step, start, leaves, reverse=reverse)

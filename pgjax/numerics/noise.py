@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pgjax.numerics.fusion import one_kernel
+from pgjax.numerics.fusion import one_kernel, stored
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_BLOCKS_PER_PART = 64
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 
 
@@ -33,25 +34,23 @@ class Source:
     Each call moves to a new counter while tracing, so make one inside a loop's body, never outside.
     """
 
-    def __init__(self, key: Array) -> None:
+    def __init__(self, key: Array, part: Array | int = 0) -> None:
+        """Sources with the same key and different `part`s, below 2**26, are independent."""
         words = jax.random.key_data(key)
         self._words = words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
-        self._block = 0  # `split` and `fold_in` use block 0 of the same key
+        self._part, self._block = part, 0  # `split` and `fold_in` use block 0 of the same key
 
-    def _next(self) -> np.uint32:
+    def _next(self) -> Array:
         self._block += 1
-        return np.uint32(self._block)
+        assert self._block < _BLOCKS_PER_PART
+        return jnp.uint32(self._part) * _BLOCKS_PER_PART + self._block
 
     def uniform(self, shape: tuple[int, ...]) -> Array:
         """Strictly between 0 and 1."""
-        size = math.prod(shape)
-        return (
-            _uniform(self._words, self._next(), size).reshape(shape) if size else jnp.zeros(shape)
-        )
+        return _bulk(self._words, self._next(), math.prod(shape), False).reshape(shape)
 
     def normal(self, shape: tuple[int, ...]) -> Array:
-        flat = self.uniform((math.prod(shape),))
-        return (math.sqrt(2) * lax.erf_inv(2 * flat - 1)).reshape(shape)
+        return _bulk(self._words, self._next(), math.prod(shape), True).reshape(shape)
 
     def keys(self, shape: tuple[int, ...]) -> Array:
         """Keys for samplers that cannot work from noise with a fixed law."""
@@ -64,16 +63,35 @@ def _blocks(words: Array, block: Array, count: int) -> tuple[Array, Array]:
     return threefry(words, jnp.full(count, block), lax.iota(jnp.uint32, count))
 
 
-@partial(jax.jit, static_argnums=2)
-def _uniform(words: Array, block: Array, size: int) -> Array:
-    if jnp.result_type(float) == jnp.float64:
-        high, low = (w.astype(jnp.int64) for w in _blocks(words, block, size))
-        return (((high << 20) | (low >> 12)) + 0.5) * 2.0**-52
+@partial(jax.jit, static_argnums=(2, 3))
+def _bulk(words: Array, block: Array, size: int, normal: bool) -> Array:
+    def pairs(words: Array, block: Array) -> Array:
+        first, second = _uniform_pairs(words, block, (size + 1) // 2)
+        return _box_muller(first, second) if normal else lax.complex(first, second)
 
-    def both_words(words: Array, block: Array) -> Array:
-        halves = _blocks(words, block, (size + 1) // 2)
-        return lax.complex(*(((w >> 9).astype(jnp.int32) + 0.5) * 2.0**-23 for w in halves))
+    if size == 0:
+        return jnp.zeros(0)
+    # A kernel has one output: as two real arrays, the halves would each be computed from scratch.
+    both = stored(one_kernel(pairs, words, block))
+    return stored(jnp.concatenate(stored([both.real, both.imag])))[:size]
 
-    # A kernel has one output: as two real arrays, the words would each be computed from scratch.
-    pairs = one_kernel(both_words, words, block)
-    return jnp.concatenate([pairs.real, pairs.imag])[:size]
+
+def _uniform_pairs(words: Array, block: Array, count: int) -> list[Array]:
+    if jnp.result_type(float) == jnp.float32:
+        return [((w >> 9).astype(jnp.int32) + 0.5) * 2.0**-23 for w in _blocks(words, block, count)]
+    high, low = (w.astype(jnp.int64) for w in _blocks(words, block, 2 * count))
+    return jnp.split((((high << 20) | (low >> 12)) + 0.5) * 2.0**-52, 2)
+
+
+def _box_muller(first: Array, second: Array) -> Array:
+    """Two independent normals, as one complex number.
+
+    Within a quarter turn, Taylor series reach full precision much faster than `sin` and `cos`.
+    """
+    half = (second - 0.5) * math.pi
+    sine = cosine = jnp.zeros_like(half)
+    for k in reversed(range(7 if half.dtype == jnp.float32 else 12)):
+        sine = 1 / math.factorial(2 * k + 1) - sine * (half * half)
+        cosine = 1 / math.factorial(2 * k) - cosine * (half * half)
+    sine, radius = sine * half, jnp.sqrt(-2 * jnp.log(first))
+    return lax.complex(radius * (cosine - sine) * (cosine + sine), radius * 2 * sine * cosine)

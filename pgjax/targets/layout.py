@@ -30,6 +30,7 @@ class Parameter(NamedTuple):
     discrete: bool
     size: int  # the number of unconstrained coordinates
     choices: int | None  # for a discrete parameter, how many values it can take, if that is fixed
+    coupled: bool = False  # discrete, with a joint constraint such as a fixed total
 
 
 class Stage(NamedTuple):
@@ -143,7 +144,8 @@ def _parameter(law: Law) -> Parameter:
         return Parameter(law.shape(), dtype, False, math.prod(support_chart(law).shape(law)), None)
     low, high = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
     choices = high - low + 1 if isinstance(low, int) and isinstance(high, int) else None
-    return Parameter(law.shape(), dtype, True, 0, 2 if support is constraints.boolean else choices)
+    choices = 2 if support is constraints.boolean else choices
+    return Parameter(law.shape(), dtype, True, 0, choices, coupled=bool(core(law).event_shape))
 
 
 class _Visit(NamedTuple):

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 from numpyro.primitives import Messenger
 
@@ -30,6 +32,10 @@ class Site(NamedTuple):
 
 def total_log_density(sites: Iterable[Site]) -> Array:
     return sum((site.log_densities().sum() for site in sites), jnp.zeros(()))
+
+
+def _is_known_zero(scale: Any) -> bool:
+    return not isinstance(scale, Tracer) and not np.any(scale)
 
 
 class Sites(Messenger):
@@ -94,6 +100,8 @@ class Sites(Messenger):
                 f"Latent site {name!r} is under handlers.scale, so it has no distribution to draw "
                 "from. Apply the scale to the observed sites alone."
             )
+        if type(core(law)) is dist.Normal and _is_known_zero(core(law).scale):
+            law = dist.Delta(jnp.broadcast_to(jnp.asarray(core(law).loc, float), law.shape()))
         if isinstance(core(law), dist.Delta) and not self._keep_point_masses:
             msg["value"] = self.deterministic[name] = jnp.broadcast_to(core(law).v, law.shape())
             self.observed.append(Site(name, dist.Unit(core(law).log_density), jnp.zeros(0)))

@@ -157,3 +157,23 @@ def test_counts_of_a_million_with_a_closed_over_array():
     assert result.attrs["precision"] == "float64"
     assert_chain_gaussian(result.states["x"], mean, np.diag(variance))
     assert jax.jit(lambda x: x * exposure)(1.0).dtype == jnp.float32
+
+
+def test_parts_without_noise_follow_their_parameters():
+    """A known first level that depends on θ, and a lagged copy of the state."""
+    model = pgjax.StateSpaceModel(
+        {"start": dist.Normal(1.0, 2.0)},
+        lambda p, u: {"now": dist.Normal(p["start"], 0.0), "before": dist.Delta(0.0)},
+        lambda p, x, u: {
+            "now": dist.Normal(0.6 * x["now"] + 0.3 * x["before"]),
+            "before": dist.Delta(x["now"]),
+        },
+        lambda p, x, u: dist.Normal(x["now"], 1.5),
+    )
+    y = np.array([2.0, 0.5, 3.1, 2.2, -0.4, 1.0])
+    system = models.linear(6, 0.0, [[0.6, 0.3], [1, 0]], np.diag([1.0, 0]), [[1, 0]], 1.5**2)
+    system.offset[0], system.state_noise[0] = [1, 0], np.diag([4.0, 0])
+    result, exact = fit(model, y), kalman_smoother(system, y)
+    np.testing.assert_array_equal(result.states["now"][..., 0], result.posterior["start"])
+    np.testing.assert_array_equal(result.states["before"][..., 1:], result.states["now"][..., :-1])
+    assert_chain_gaussian(result.states["now"], exact.mean[::2], exact.covariance[::2, ::2])

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 
 import pgjax
@@ -104,3 +105,31 @@ def test_unavailable_sweep_after_warm_up_is_never_skipped():
     with pytest.raises(pgjax.SamplingError, match=r"(?i)chain \d") as caught:
         sample(update=update, num_samples=500)
     assert "iteration" in str(caught.value).lower()
+
+
+def test_a_frozen_path_is_reported_with_its_times():
+    sharp = pgjax.StateSpaceModel(
+        {},
+        lambda p, u: dist.Normal(),
+        lambda p, x, u: dist.Normal(),
+        lambda p, x, u: dist.Normal(x, jnp.where(u == 2, 1e-3, 3.0)),
+    )
+    y = pd.Series(np.zeros(4), index=[1990, 1991, 1992, 1993])
+    with pytest.warns(pgjax.MixingWarning, match=r"not mixing at 1 of 4 times \(1992\)"):
+        pgjax.sample(jax.random.key(0), sharp, y, num_particles=2, guide=False, progress=False)
+
+
+def test_an_unavailable_sweep_stops_the_run_and_keeps_the_draws():
+    model = pgjax.StateSpaceModel(
+        {"count": dist.Normal()},
+        lambda p, u: dist.Normal(),
+        lambda p, x, u: dist.Normal(x),
+        lambda p, x, u: dist.Normal(x, jnp.where(u == 2, 30.5 - p["count"], 1.0)),
+    )
+    options = {"init": {"count": 0.0}, "num_warmup": 0, "progress": False}
+    options["update"] = lambda key, theta, path, y: {"count": theta["count"] + 1}
+    with pytest.raises(pgjax.SamplingError, match=r"Chain 0.*iteration 30.*time 2.*scale") as error:
+        pgjax.sample(jax.random.key(0), model, np.zeros(4), **options)
+    kept = error.value.draws
+    np.testing.assert_array_equal(kept.posterior["count"], [np.arange(1, 31)] * 4)
+    assert not kept.attrs["complete"]

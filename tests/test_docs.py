@@ -1,0 +1,40 @@
+"""The code in the README, the docs, the notebooks and the benchmarks runs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from benchmarks import mixing, sweeps
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_in(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if code_in(p)], ids=lambda page: page.name)
+def test_a_page_runs_from_top_to_bottom(page):
+    names = {}
+    for block in code_in(page):
+        exec(compile(block, page.name, "exec"), names)
+    assert "pgjax" in names
+
+
+@pytest.mark.parametrize(
+    "notebook", sorted(ROOT.glob("notebooks/*.py")), ids=lambda path: path.name
+)
+def test_a_notebook_runs(notebook, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    assert runpy.run_path(str(notebook))["fit"].attrs["complete"]
+
+
+def test_the_benchmarks_run_at_a_tiny_size(capsys):
+    sweeps.main(["--particles", "4", "--chains", "1", "--length", "10", "--work", "100"])
+    mixing.main(["--only", "volatility-short", "--keys", "1", "--warmup", "30", "--draws", "20"])
+    printed = capsys.readouterr().out
+    assert "geometric mean" in printed
+    assert "| volatility-short | 250 |" in printed
