@@ -227,10 +227,11 @@ def assert_gaussian(draws, mean, covariance):
     _assert_within("covariance", residuals.T @ residuals / count - covariance, error)
 
 
-def assert_chain_mean(draws, expected, *, precision):
+def assert_chain_mean(draws, expected, *, precision, least_error=0.0):
     """Draws with axes (chain, draw, ...) have this mean, by batch means.
 
     The standard error must be below `precision`, so that chains cannot pass by mixing badly.
+    Batches cannot estimate it for an event that never came up, so `least_error` is its floor.
     """
     draws = np.asarray(draws, float)
     batches = np.concatenate([part.mean(1) for part in np.array_split(draws, 10, axis=1)])
@@ -238,7 +239,7 @@ def assert_chain_mean(draws, expected, *, precision):
     if not np.all(error <= precision):
         raise Mismatch(f"The standard error is {np.max(error / precision):.1f} times too large.")
     widening = stats.t.isf(TAIL, len(batches) - 1) / SIGMAS
-    _assert_within("mean", batches.mean(0) - expected, widening * error)
+    _assert_within("mean", batches.mean(0) - expected, widening * np.maximum(error, least_error))
 
 
 def assert_chain_gaussian(draws, mean, covariance, *, pairs=True):

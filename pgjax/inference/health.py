@@ -20,7 +20,7 @@ def warn_if_unmixed(fit: xr.DataTree, sampled: list[str]) -> None:
     if fit["sample_stats"].sizes["draw"] < _FEWEST_DRAWS:
         return
     rate = fit["sample_stats"]["update_rate"]
-    frozen = rate.indexes["time"][rate.values.min(0) < _FROZEN]
+    frozen = rate.indexes["time"][np.asarray(rate).min(0) < _FROZEN]
     problems = []
     if len(frozen):
         shown = ", ".join(frozen[:8].astype(str)) + (", ..." if len(frozen) > 8 else "")
@@ -28,7 +28,7 @@ def warn_if_unmixed(fit: xr.DataTree, sampled: list[str]) -> None:
             f"The path is not mixing at {len(frozen)} of {rate.sizes['time']} times ({shown}): "
             "there are too few particles there. Raise num_particles, or give a proposal."
         )
-    if slow := [name for name in sampled if _disagree(fit["posterior"][name].values)]:
+    if slow := [name for name in sampled if _disagree(np.asarray(fit["posterior"][name]))]:
         problems.append(
             f"The chains disagree on {', '.join(slow)} (R-hat above {_WORST_R_HAT}). Raise "
             "num_warmup and num_samples, and look for several modes."

@@ -72,7 +72,9 @@ def test_a_hidden_markov_model_with_an_unknown_rate():
     weights = special.softmax(scores + stats.gamma.logpdf(rates, 4))
     assert not result.attrs["guide"]
     assert_chain_mean(result.posterior["rate"], weights @ rates, precision=0.05)
-    assert_chain_mean(result.states["x"], weights @ np.array(states)[..., 1], precision=0.02)
+    shares = weights @ np.array(states)[..., 1]
+    binomial = np.sqrt(shares * (1 - shares) / 4000)
+    assert_chain_mean(result.states["x"], shares, precision=0.02, least_error=binomial)
 
 
 def test_a_positive_state_with_gaps():

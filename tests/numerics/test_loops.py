@@ -63,7 +63,7 @@ def test_under_vmap():
 
 def test_gradient():
     def total(scan, scale, rows):
-        options = {"fuse": False} if scan is loops.scan else {}
+        options = {"mode": "differentiable"} if scan is loops.scan else {}
         return looped(scan, movable_work, scale, rows, **options)[1]["carried"].sum()
 
     assert_same(lambda scan: jax.grad(total, (1, 2))(scan, 1.5, ROWS))
