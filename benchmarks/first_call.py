@@ -27,11 +27,7 @@ def through_numpyro(problem: problems.Problem, length: int) -> Draws:
 
 def first_call(folder: Path | None, length: int | None) -> tuple[float, float]:
     """Seconds and the smallest ESS; of NUTS with this `length`, or of `sample` if it is None."""
-    problem = (
-        problems.published(folder)["volatility"]
-        if folder
-        else problems.simulated()["volatility-long"]
-    )
+    problem = next(iter(problems.load(folder).values()))
     draws, seconds = timed(
         lambda: through_numpyro(problem, length) if length else through_sample(problem, 0)
     )

@@ -86,9 +86,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     print("| series | T | NUTS | pgjax | ratio | worst R-hat | gap in means, SE | first call, s |")
     print("|---" + "|--:" * 7 + "|")
-    for name, problem in (
-        problems.published(args.data) if args.data else problems.simulated()
-    ).items():
+    for name, problem in problems.load(args.data).items():
         if not args.only or name in args.only:
             compare(name, problem, args.keys, args.warmup, args.draws)
     print(footer())

@@ -13,6 +13,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from jax import Array, lax
+from numpyro.contrib.control_flow import scan
 
 import pgjax
 
@@ -23,6 +24,17 @@ class Problem(NamedTuple):
     inputs: np.ndarray | None
     for_nuts: Callable[[], None]  # its path is the site "x"
     nuts_options: dict[str, Any]
+
+    def with_scan(self, y: Array, inputs: Array | None) -> None:
+        """The same model as a NumPyro user writes it, with the first state before the scan."""
+        model, p = self.model, _draw(self.model.prior)
+
+        def step(x: Array, now: tuple[Array, Any]) -> tuple[Array, None]:
+            x = numpyro.sample("x", model.transition(p, x, now[1]))
+            numpyro.sample("y", model.observation(p, x, now[1]), obs=now[0])
+            return x, None
+
+        scan(step, numpyro.sample("before", model.initial(p, None)), (y, inputs))
 
 
 def _draw(prior: dict[str, dist.Distribution]) -> dict[str, Array]:
@@ -177,3 +189,7 @@ def published(folder: Path) -> dict[str, Problem]:
         "polio": counts(column("polio.csv", "cases")),
         "nutria": theta_logistic(np.log(column("nutria.csv", "abundance"))),
     }
+
+
+def load(folder: Path | None) -> dict[str, Problem]:
+    return published(folder) if folder else simulated()

@@ -3,7 +3,9 @@
 from pgjax import _import_order  # noqa: F401
 from pgjax.engine.diagnosis import SamplingError
 from pgjax.frontends.state_space import StateSpaceModel
+from pgjax.inference.gibbs_fn import path_update
 from pgjax.inference.health import MixingWarning
+from pgjax.inference.numpyro_kernel import ParticleGibbs
 from pgjax.inference.sampling import sample
 from pgjax.kernels.backward import backward_step, trace_step
 from pgjax.kernels.forward import cpf_step
@@ -19,6 +21,7 @@ __all__ = [
     "FeynmanKac",
     "MixingWarning",
     "PGState",
+    "ParticleGibbs",
     "SamplingError",
     "StateSpaceModel",
     "Status",
@@ -28,6 +31,7 @@ __all__ = [
     "guide",
     "hamiltonian_step",
     "init",
+    "path_update",
     "sample",
     "sweep",
     "trace_step",

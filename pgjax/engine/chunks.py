@@ -160,6 +160,7 @@ def _record(model: ModelTarget, plan: Plan, chain: Chain, info: Info) -> tuple[D
     stats["path_change"] = info.changed.mean(dtype=float)
     if plan.continuous:
         stats["accepted"] = info.acceptance
+    posterior, states = model.outputs(theta, path)
     secant = None
     if info.trajectory is not None:
         secant = trees.select(info.trajectory.acceptance < 0.05, (0.0, 0.0), info.trajectory.secant)
@@ -169,4 +170,4 @@ def _record(model: ModelTarget, plan: Plan, chain: Chain, info: Info) -> tuple[D
         secant,
         metric.log_step,
     )
-    return Draw(model.completed(theta), steps.reports(path), stats), evidence
+    return Draw(posterior, states, stats), evidence

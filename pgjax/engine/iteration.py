@@ -31,6 +31,7 @@ class Sweep(NamedTuple):
     stride: int = 1  # the number of times between resamplings
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Plan:
     """What an iteration does. It is static: each new plan compiles again."""

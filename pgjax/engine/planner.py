@@ -9,6 +9,8 @@ import numpy as np
 from pgjax.engine.iteration import Plan, Sweep
 from pgjax.kernels.gibbs import Update, run_update
 from pgjax.kernels.lookahead import bounded_memory
+from pgjax.kernels.options import METHODS, check_choice, check_count, check_system_size
+from pgjax.kernels.resampling import SCHEMES
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import dimension
@@ -29,9 +31,23 @@ class Options(NamedTuple):
     guide: bool = True
     update: Update | None = None
 
+    def checked(self) -> "Options":
+        if self.num_particles is not None:
+            check_count("num_particles", self.num_particles, 2)
+        if self.method is not None:
+            check_choice("method", self.method, METHODS)
+        if self.resampling is not None:
+            check_choice("resampling", self.resampling, SCHEMES)
+        if not isinstance(self.guide, bool | np.bool_):
+            raise TypeError(f"guide must be True or False, not {self.guide!r}.")
+        if self.update is not None and not callable(self.update):
+            raise TypeError("update must be a function of (key, theta, path, y).")
+        return self
+
 
 def plain_plan(model: ModelTarget, options: Options) -> Plan:
     layout = model.layout
+    check_system_size(options.num_particles or PLAIN_PARTICLES, layout.length)
     method = options.method or ("trace" if layout.memory is None else "backward")
     if method != "trace":
         bounded_memory(model)

@@ -21,7 +21,6 @@ from pgjax.targets.guided import Anchor
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import dimension
 
-LONGEST = 1000
 SHORTEST_GUIDED = 20  # iterations of warm-up; an anchor that is never checked could trap a chain
 _SEARCHES = 4
 # Where windows end, as shares of warm-up. A metric needs several rounds to find unequal scales.
@@ -33,14 +32,14 @@ _POOLED_FROM, _REPLANNED = 0.3, (0.2, 0.6)
 class Warmup:
     """Each window depends only on the `Run` before it, so warm-up can pause between them.
 
-    Without a `length`, it ends as soon as the draws are nearly independent, or at `LONGEST`.
+    If it `may_end_early`, it does so as soon as the draws are nearly independent.
     """
 
     def __init__(
-        self, key: Array, model: ModelTarget, options: Options, length: int | None
+        self, key: Array, model: ModelTarget, options: Options, length: int, *, may_end_early: bool
     ) -> None:
         self._model, self._options = model, options
-        self.length, self._may_end_early = LONGEST if length is None else length, length is None
+        self.length, self._may_end_early = length, may_end_early
         self._plain = planner.plain_plan(model, options)
         self._start_key, self._host_key, self._chain_key = _split(key)
         self._guidable = options.guide and model.layout.gaussian_size > 0

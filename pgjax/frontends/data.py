@@ -112,7 +112,7 @@ def check_precision(data: Tree) -> None:
 def needs_double_precision(data: Tree) -> bool:
     """Whether 32 bits would visibly change the data, beside the steps between its rows."""
     for array in concrete_leaves(data):
-        if array.dtype.itemsize < 8 or array.size == 0:
+        if array.dtype.itemsize < 8 or array.size == 0 or array.dtype.kind not in "if":
             continue
         if array.dtype.kind == "i":
             if np.abs(array).max() > 2**24:

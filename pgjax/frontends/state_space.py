@@ -220,6 +220,9 @@ class _Program:
     def hides_point_masses(self, data: tuple[Tree, Tree]) -> bool:
         return layout_of(replace(self, keep_point_masses=True), data).markov
 
+    def derived(self, data: Tree, values: Theta) -> Theta:
+        return {}
+
     def describe_time(self, index: int) -> str:
         return f"time {index + self.model.lags}"
 

@@ -45,22 +45,22 @@ def as_tree(
     """`draws` has leading axes (chain, draw). `times` labels `y`, whose last rows have states."""
     num_chains, num_draws = draws.stats["lp"].shape
     each = {"chain": np.arange(num_chains), "draw": np.arange(num_draws)}
-    over_time = each | {"time": times[len(times) - update_rate.shape[1] :]}
+    length = update_rate.shape[1]
+    over_time = each | {"time": times[-length:] if length <= len(times) else np.arange(length)}
     stats = _variables(draws.stats, each) | {"update_rate": (("chain", "time"), update_rate)}
     groups = {
         "posterior": _dataset(_variables(draws.theta, each), each, attrs),
-        "states": _dataset(_variables(_named(draws.states, STATE), over_time), over_time, {}),
+        "states": _dataset(_variables(named(draws.states, STATE), over_time), over_time, {}),
         "sample_stats": _dataset(stats, over_time, attrs),
-        "observed_data": _dataset(
-            _variables(_named(y, OBSERVATION), ["time"]), {"time": times}, {}
-        ),
+        "observed_data": _dataset(_variables(named(y, OBSERVATION), ["time"]), {"time": times}, {}),
     }
     return xr.DataTree(xr.Dataset(attrs=attrs), {k: xr.DataTree(v) for k, v in groups.items()})
 
 
-def _named(tree: Tree, default: str) -> dict[str, Any]:
-    named = isinstance(tree, Mapping) or hasattr(tree, "_fields")
-    whole = tree if named else {default: tree}
+def named(tree: Tree, default: str) -> dict[str, Any]:
+    """The leaves of `tree` by name."""
+    has_names = isinstance(tree, Mapping) or hasattr(tree, "_fields")
+    whole = tree if has_names else {default: tree}
     leaves = jax.tree.leaves_with_path(whole)
     return {jax.tree_util.keystr(path, simple=True, separator="_"): leaf for path, leaf in leaves}
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from jax import Array
@@ -14,21 +15,24 @@ from pgjax.engine.chunks import Batch, Draw, Run, advance
 from pgjax.engine.diagnosis import SamplingError, explain
 from pgjax.engine.planner import Options
 from pgjax.engine.precision import warmed_up
-from pgjax.engine.warmup import LONGEST, Warmup, chain_key
+from pgjax.engine.warmup import Warmup, chain_key
 from pgjax.frontends import data
+from pgjax.frontends.scan_model import scan_target
 from pgjax.frontends.state_space import StateSpaceModel, conditioned, read_data
 from pgjax.inference.health import warn_if_unmixed
 from pgjax.inference.result import as_tree, choices
 from pgjax.kernels.gibbs import Update
-from pgjax.kernels.options import METHODS, check_choice, check_count, check_system_size
-from pgjax.kernels.resampling import SCHEMES
+from pgjax.kernels.options import check_count
 from pgjax.numerics import trees
+from pgjax.numerics.trees import Tree
 from pgjax.targets.model import ModelTarget
+
+_DEFAULT_WARMUP = 1000
 
 
 def sample(
     key: Array,
-    model: StateSpaceModel,
+    model: StateSpaceModel | Callable[..., Any],
     y: Any,
     *,
     inputs: Any = None,
@@ -48,7 +52,8 @@ def sample(
 
     Args:
         key: a JAX key. The same key gives the same draws.
-        model: the model.
+        model: a `StateSpaceModel`, or a NumPyro model with a `scan`, which is called as `model(y)`
+            or `model(y, inputs)`.
         y: the series, with time first and NaN for gaps; a dict or table if it has named parts.
         inputs: an array or pytree with one row for each time, which the model sees as `u`.
         num_chains: how many chains to run.
@@ -72,27 +77,24 @@ def sample(
     Raises:
         SamplingError: if no start is found, or a sweep is unavailable after warm-up.
     """
-    options = Options(num_particles, method, resampling, guide, update)
-    _check_call(key, model, options, num_chains, num_warmup, num_samples, thinning)
-
-    arrays = read_data(model, y, inputs)
-    times = data.time_labels(y, trees.length(arrays[0]))
-    check_system_size(num_particles or 2, len(times))
-    describe = functools.partial(as_tree, y=arrays[0], times=times)
+    options = Options(num_particles, method, resampling, guide, update).checked()
+    length = _DEFAULT_WARMUP if num_warmup is None else num_warmup
+    _check_call(key, model, num_chains, length, num_samples, thinning)
+    build, observed, needs_double = _front_end(model, y, inputs)
+    times = data.time_labels(y, trees.length(observed))
+    describe = functools.partial(as_tree, y=observed, times=times)
     count = num_samples // thinning * thinning
 
-    def build() -> ModelTarget:
-        return conditioned(model, arrays, keep_point_masses=False)
-
-    with tqdm(total=LONGEST if num_warmup is None else num_warmup, disable=not progress) as bar:
+    with tqdm(total=length, disable=not progress) as bar:
 
         def warm_up(target: ModelTarget) -> Run:
             bar.reset()
             bar.set_description("warm-up")
             given = target.layout.checked_parameters({} if init is None else init, "init")
-            return Warmup(key, target, options, num_warmup).run(num_chains, given, bar.update)
+            warmup = Warmup(key, target, options, length, may_end_early=num_warmup is None)
+            return warmup.run(num_chains, given, bar.update)
 
-        with warmed_up(build, warm_up, data.needs_double_precision(arrays)) as (target, run):
+        with warmed_up(build, warm_up, needs_double) as (target, run):
             bar.reset(total=count)
             bar.set_description("sampling")
             fit = _draw(chain_key(key), target, run, count, thinning, bar.update, describe)
@@ -102,27 +104,31 @@ def sample(
 
 
 def _check_call(
-    key: Any, model: Any, options: Options, chains: int, warmup: Any, samples: int, thinning: int
+    key: Any, model: Any, chains: int, warmup: int, samples: int, thinning: int
 ) -> None:
     if not isinstance(key, jax.Array | np.ndarray) or jax.random.key_data(key).ndim != 1:
         raise TypeError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}.")
-    if not isinstance(model, StateSpaceModel):
-        raise TypeError(f"model must be a StateSpaceModel, not a {type(model).__name__}.")
+    if not (isinstance(model, StateSpaceModel) or callable(model)):
+        raise TypeError(f"model must be a StateSpaceModel or a NumPyro model, not {model!r}.")
     check_count("num_chains", chains, 1)
-    if warmup is not None:
-        check_count("num_warmup", warmup, 0)
+    check_count("num_warmup", warmup, 0)
     check_count("thinning", thinning, 1)
     check_count("num_samples", samples, thinning)
-    if options.num_particles is not None:
-        check_count("num_particles", options.num_particles, 2)
-    if options.method is not None:
-        check_choice("method", options.method, METHODS)
-    if options.resampling is not None:
-        check_choice("resampling", options.resampling, SCHEMES)
-    if not isinstance(options.guide, bool | np.bool_):
-        raise TypeError(f"guide must be True or False, not {options.guide!r}.")
-    if options.update is not None and not callable(options.update):
-        raise TypeError("update must be a function of (key, theta, path, y).")
+
+
+def _front_end(model: Any, y: Any, inputs: Any) -> tuple[Callable[[], ModelTarget], Tree, bool]:
+    """A maker of the target in the current precision, the series, and if it needs 64 bits."""
+    if isinstance(model, StateSpaceModel):
+        arrays = read_data(model, y, inputs)
+        build = functools.partial(conditioned, model, arrays, keep_point_masses=False)
+    else:
+        given = {"y": y} if inputs is None else {"y": y, "inputs": inputs}
+        arrays = tuple(data.as_arrays(value, name) for name, value in given.items())
+
+        def build() -> ModelTarget:
+            return scan_target(model, jax.tree.map(jnp.asarray, arrays), {})
+
+    return build, arrays[0], data.needs_double_precision(arrays)
 
 
 def _draw(

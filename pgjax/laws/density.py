@@ -27,7 +27,7 @@ def log_density(law: Law, value: ArrayLike, present: Array | None = None) -> Arr
     """
     value = jnp.asarray(value)
     if isinstance(law, dist.Unit):
-        factor = jnp.asarray(law.log_factor, float)
+        factor = jnp.asarray(law.log_factor, float) + jnp.zeros(value.shape[:-1])
         return factor if present is None else jnp.where(present[..., 0], factor, 0.0)
     value = jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, law.shape()))
     if core(law) is not law:

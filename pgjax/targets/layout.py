@@ -21,7 +21,7 @@ from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.memory import memory_of
 from pgjax.targets.program import Program, Proposal, Recursion, Step
-from pgjax.targets.sites import Sites, total_log_density
+from pgjax.targets.sites import Sites, StepSites, total_log_density
 
 
 class Parameter(NamedTuple):
@@ -70,6 +70,20 @@ class Layout:
     @property
     def continuous(self) -> tuple[str, ...]:
         return tuple(name for name, p in self.parameters.items() if not p.discrete)
+
+    def draws_by_site(self, path: Tree) -> dict[str, Array]:
+        leaves = jax.tree.leaves(path)
+        return {name: leaves[slot] for slot, name in self._site_names.items()}
+
+    def path_from_sites(self, values: Mapping[str, Array]) -> Tree:
+        leaves = [values[name] for _, name in sorted(self._site_names.items())]
+        return jax.tree.unflatten(jax.tree.structure(self.draw), leaves)
+
+    @property
+    def _site_names(self) -> dict[int, str]:
+        return {
+            slot: name for stage in (self.first, self.later) for name, slot in stage.slots.items()
+        }
 
     def blank_theta(self) -> dict[str, np.ndarray]:
         return {name: np.zeros(p.shape, p.dtype) for name, p in self.parameters.items()}
@@ -157,7 +171,9 @@ class _Visit(NamedTuple):
 def _visit(
     program: Program, step: Step, proposal: Proposal | None, carry: Tree, row: Tree
 ) -> _Visit:
-    sites = Sites(lambda name, law: placeholder(law), keep_point_masses=program.keep_point_masses)
+    sites = StepSites(
+        lambda name, law: placeholder(law), keep_point_masses=program.keep_point_masses
+    )
     new_carry, _ = sites.run(step, carry, row)
     laws = {name: site.law for name, site in sites.latent.items()}
     alternatives = [laws] + ([sites.run(proposal, carry, row)[0]] if proposal else [])
@@ -247,7 +263,7 @@ def _inspect_steps(
     def step(carry: Tree, draw: Tree) -> tuple[Tree, Array]:
         leaves = jax.tree.leaves(draw)
         keep = program.keep_point_masses
-        sites = Sites(lambda name, law: leaves[slots[1][name]], keep_point_masses=keep)
+        sites = StepSites(lambda name, law: leaves[slots[1][name]], keep_point_masses=keep)
         new_carry, _ = sites.run(recursion.step, carry, row)
         if recursion.observe is not None:
             sites.run(recursion.observe, new_carry, row)

@@ -18,7 +18,7 @@ from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
 from pgjax.targets.layout import Layout, Stage, layout_of
 from pgjax.targets.program import Program, Proposal, Recursion, Step
-from pgjax.targets.sites import Choose, Site, Sites, total_log_density
+from pgjax.targets.sites import Choose, Site, Sites, StepSites, total_log_density
 
 
 class Row(NamedTuple):
@@ -65,7 +65,7 @@ class ModelSteps(Steps):
         return trees.select(row.is_first, compute(self.first), compute(self.later))
 
     def visit(self, phase: Phase, carry: Tree, row: Row, choose: Choose) -> Visit:
-        sites = Sites(choose, keep_point_masses=self._keep_point_masses)
+        sites = StepSites(choose, keep_point_masses=self._keep_point_masses)
         new_carry, report = sites.run(phase.step, carry, row.given)
         return Visit(sites, trees.cast(new_carry, self.layout.carry), report)
 
@@ -225,6 +225,11 @@ class ModelTarget(FeynmanKac):
         """θ with its deterministic values, and optionally its fixed ones."""
         sites, recursion = self.head(lambda name, _: theta[name])
         return theta | sites.deterministic | ((fixed and recursion.fixed) or {})
+
+    def outputs(self, theta: Theta, path: Tree) -> tuple[Theta, Tree]:
+        """What the user gets of one draw: θ with all deterministic values, and the states."""
+        derived = self.program.derived(self.data, theta | self.layout.draws_by_site(path))
+        return self.completed(theta) | derived, self.at(theta).reports(path)
 
     def checked(self, theta: Theta, path: Tree | None) -> tuple[Theta, Tree]:
         """`theta` and `path` as arrays of the right types; an error if they do not fit."""

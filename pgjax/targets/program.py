@@ -47,6 +47,10 @@ class Program(Protocol):
         """Whether the path would be the reported states, had point masses been kept in it."""
         ...
 
+    def derived(self, data: Tree, values: dict[str, Array]) -> dict[str, Array]:
+        """Deterministic values that need the whole path, given every latent site."""
+        ...
+
     def describe_time(self, index: int) -> str:
         """A step of the path, in the user's terms."""
         ...

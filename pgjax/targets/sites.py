@@ -27,7 +27,23 @@ class Site(NamedTuple):
 
     def log_densities(self) -> Array:
         terms = log_density(self.law, self.value, self.present)
-        return terms if self.power is None else terms * self.power
+        if self.power is None:
+            return terms
+        # A power belongs to the batch, and the terms also run over any independent event axes.
+        independent = self.law.event_dim - _unmasked(self.law)[0].event_dim
+        return terms * jnp.reshape(self.power, jnp.shape(self.power) + (1,) * independent)
+
+
+def _unmasked(law: Law) -> tuple[Law, Any]:
+    """The innermost distribution, and the mask of its batch."""
+    law = core(law)
+    if not isinstance(law, dist.MaskedDistribution):
+        return law, True
+    inner, mask = _unmasked(law.base_dist)
+    if law._mask is True:
+        return inner, mask
+    own = jnp.reshape(law._mask, jnp.shape(law._mask) + (1,) * (law.event_dim - inner.event_dim))
+    return inner, own & mask
 
 
 def total_log_density(sites: Iterable[Site]) -> Array:
@@ -35,7 +51,7 @@ def total_log_density(sites: Iterable[Site]) -> Array:
 
 
 def _is_known_zero(scale: Any) -> bool:
-    return not isinstance(scale, Tracer) and not np.any(scale)
+    return not isinstance(scale, Tracer) and not np.asarray(scale).any()
 
 
 class Sites(Messenger):
@@ -106,8 +122,36 @@ class Sites(Messenger):
             msg["value"] = self.deterministic[name] = jnp.broadcast_to(core(law).v, law.shape())
             self.observed.append(Site(name, dist.Unit(core(law).log_density), jnp.zeros(0)))
             return
+        law = self._drawable(name, law)
         msg["value"] = self._choose(name, law)
         self.latent[name] = Site(name, law, msg["value"])
 
+    def _drawable(self, name: str, law: Law) -> Law:
+        return law
+
     def log_density(self) -> Array:
         return total_log_density([*self.latent.values(), *self.observed])
+
+
+class StepSites(Sites):
+    """For a step, whose latent sites are proposed from their own distributions."""
+
+    def _drawable(self, name: str, law: Law) -> Law:
+        inner, mask = _unmasked(law)
+        if mask is True and not isinstance(inner, dist.ImproperUniform):
+            return law
+        # A masked site has density 1 at each value, which is a multiple of a uniform law.
+        if isinstance(inner, dist.CategoricalProbs | dist.CategoricalLogits):
+            count = inner.probs.shape[-1]
+            even = dist.Categorical(jnp.where(mask[..., None], inner.probs, 1 / count))
+        elif isinstance(inner, dist.BernoulliProbs | dist.BernoulliLogits):
+            count, even = 2, dist.Bernoulli(jnp.where(mask, inner.probs, 0.5))
+        else:
+            raise ValueError(
+                f"Latent site {name!r} is masked or improper, so it has no distribution to draw "
+                "from. Give it a proper one. For gaps in data, drop obs_mask and put "
+                "handlers.mask around the observed site alone."
+            )
+        factor = jnp.broadcast_to(jnp.where(mask, 0.0, np.log(count)), law.shape())
+        self.observed.append(Site(name, dist.Unit(factor), jnp.zeros(0)))
+        return even.expand(law.shape()).to_event(law.event_dim)

@@ -1,0 +1,131 @@
+"""Running a NumPyro model with its latent `scan` taken out."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro import handlers
+from numpyro.contrib.control_flow.scan import scan_wrapper
+from numpyro.ops.pytree import PytreeTrace
+from numpyro.primitives import _PYRO_STACK, Messenger
+
+from pgjax.numerics import trees
+from pgjax.numerics.trees import Tree
+from pgjax.targets.layout import placeholder
+from pgjax.targets.sites import StepSites
+
+# NumPyro hands these to the body itself, or they do not change its sites.
+_HARMLESS = (handlers.condition, handlers.substitute, handlers.seed, handlers.trace)
+
+
+class Scan(NamedTuple):
+    body: Callable[[Tree, Tree], tuple[Tree, Tree]]  # of the carry and a row: (step, inputs)
+    start: Tree
+    rows: tuple[Array, Tree]
+    sites: list[str]  # the latent ones
+
+
+class Interception(Messenger):
+    """Replaces the one scan that has latent sites by placeholders for its results.
+
+    `replace` may exchange them for other (last carry, outputs). Sites named in `hidden` reach no
+    outer handler.
+    """
+
+    def __init__(
+        self, replace: Callable[[Tree], Tree] = lambda results: results, hidden: Any = ()
+    ) -> None:
+        super().__init__()
+        self._replace, self._hidden = replace, hidden
+        self.scan: Scan | None = None
+
+    def run(self, model: Callable[[], Any]) -> Scan:
+        with self:
+            model()
+        if self.scan is None:
+            raise ValueError(
+                "The model has no latent site inside numpyro.contrib.control_flow.scan, so it has "
+                "no hidden path. Draw the states in a scan, or use NUTS."
+            )
+        return self.scan
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg.get("name") in self._hidden:
+            msg["stop"] = True
+        if msg["type"] != "control_flow":
+            return
+        msg["stop"] = True
+        if msg["fn"] is not scan_wrapper:
+            raise ValueError(
+                "NumPyro's cond hides its sites from pgjax. Use jnp.where or handlers.mask."
+            )
+        function, start, inputs, length, reverse = msg["args"]
+        length = trees.length(inputs) if length is None else length
+        if length == 0:
+            raise ValueError("The model's scan has no steps. Give at least one time.")
+        start, inputs = jax.tree.map(jnp.asarray, (start, inputs))
+        body = _conditioned(function, msg["kwargs"]["substitute_stack"], length)
+        rows, names = (jnp.arange(length), inputs), {}
+
+        def one_step(carry: Tree, row: Tree) -> Tree:
+            sites = StepSites(lambda _, law: placeholder(law))
+            results = sites.run(body, carry, row)
+            names.update(latent=list(sites.latent), observed=[site.name for site in sites.observed])
+            return results
+
+        last, outputs = jax.eval_shape(one_step, start, trees.row_shapes(rows))
+        if not names["latent"]:
+            return  # an ordinary loop: NumPyro runs it, and then reports its sites as usual
+        self._check(names["latent"], names["observed"], reverse)
+        self.scan = Scan(body, start, rows, names["latent"])
+        last, outputs = self._replace(
+            (trees.zeros(last), trees.repeat(trees.zeros(outputs), length))
+        )
+        msg["value"] = (length, None, last), (PytreeTrace({}), outputs)
+
+    def _check(self, latent: list[str], observed: list[str], reverse: bool) -> None:
+        if self.scan is not None:
+            raise ValueError(
+                f"Sites {self.scan.sites} and {latent} are drawn in separate scans, and pgjax "
+                "samples one path. Draw them all in one scan."
+            )
+        if reverse:
+            raise ValueError(
+                f"Sites {latent} are in a scan with reverse=True. Reverse the data instead, and "
+                "scan forwards."
+            )
+        for handler in _PYRO_STACK[_PYRO_STACK.index(self) + 1 :]:
+            config = handler.config if isinstance(handler, handlers.reparam) else None
+            elsewhere = isinstance(config, dict) and config.keys().isdisjoint(latent + observed)
+            if not (isinstance(handler, _HARMLESS) or elsewhere):
+                raise ValueError(
+                    f"The handler `{type(handler).__name__}` is around the scan that draws "
+                    f"{latent}. Move it inside the scan's body, or around other sites alone."
+                )
+
+
+def _conditioned(function: Callable[..., Any], sources: list[tuple[str, Any]], length: int) -> Any:
+    """The body, with the values that `condition` and `substitute` around the scan give it."""
+
+    def body(carry: Tree, row: tuple[Array, Tree]) -> tuple[Tree, Tree]:
+        def value_for(source: Any, msg: dict[str, Any]) -> Any:
+            value = source(msg) if callable(source) else source.get(msg["name"])
+            rank = len(msg["kwargs"]["sample_shape"] + msg["fn"].shape())
+            if value is None or jnp.ndim(value) == rank:
+                return value
+            if jnp.ndim(value) != rank + 1 or len(value) != length:
+                raise ValueError(
+                    f"Site {msg['name']!r} is conditioned on shape {jnp.shape(value)}, but the "
+                    f"scan has {length} steps. Scan over the observed times only, and forecast "
+                    "with Predictive."
+                )
+            return trees.take(jnp.asarray(value), row[0])
+
+        wrapped = function
+        for _, source in sources:
+            wrapped = handlers.condition(wrapped, condition_fn=lambda m, s=source: value_for(s, m))
+        return wrapped(carry, row[1])
+
+    return body
