@@ -4,10 +4,14 @@ taskset -c 0 python -m benchmarks.numpyro_kernel [--data FOLDER]
 """
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from numpyro.infer import MCMC
 
 import pgjax
@@ -17,41 +21,48 @@ from benchmarks.timing import footer, timed
 from pgjax.inference import numpyro_kernel
 
 
-def compare(name: str, problem: problems.Problem, chain_method: str) -> None:
-    options = {"num_chains": 4, "chain_method": chain_method, "progress_bar": False}
-    mcmc = MCMC(
-        pgjax.ParticleGibbs(problem.with_scan), num_warmup=1000, num_samples=1000, **options
-    )
+def compare(name: str, problem: problems.Problem) -> None:
+    kernel, arguments = pgjax.ParticleGibbs(problem.with_scan), (problem.y, problem.inputs)
+    # Without its progress bar, `MCMC` compiles its loop again on every run, whatever the kernel.
+    mcmc = MCMC(kernel, num_warmup=1000, num_samples=1000, num_chains=4, chain_method="vectorized")
 
     def through_mcmc(seed: int) -> Draws:
-        numpyro_kernel._pilot.cache_clear()  # so that the tuning is timed too
-        mcmc.run(jax.random.key(seed), problem.y, problem.inputs)
-        return {site: np.asarray(a) for site, a in mcmc.get_samples(True).items()}
+        mcmc.run(jax.random.key(seed), *arguments)
+        return mcmc.get_samples(group_by_chain=True)
 
-    first, rates = timed(lambda: through_mcmc(0))[1], []
-    for seed in range(3):
-        through_sample(problem, seed)
-        runs = (
-            timed(lambda s=seed: through_sample(problem, s)),
-            timed(lambda s=seed: through_mcmc(s)),
-        )
-        rates.append([summarise(draws).ess.min() / seconds for draws, seconds in runs])
-    direct, kernel = np.median(rates, 0)
-    print(
-        f"| {name} | {direct:.0f} | {kernel:.0f} | {direct / kernel:.2f} | {first:.1f} |",
-        flush=True,
-    )
+    @jax.jit
+    def loop(state: Any) -> Draws:
+        def step(state: Any, _: None) -> tuple[Any, Draws]:
+            state = kernel.sample(state, arguments, {})
+            return state, state.z
+
+        return {site: a[1000:] for site, a in lax.scan(step, state, length=2000)[1].items()}
+
+    def like_the_nuts_peer(seed: int) -> Draws:
+        keys = jax.random.split(jax.random.key(seed), 4)
+        chains = [loop(kernel.init(key, 1000, None, arguments, {})) for key in keys]
+        return {site: np.stack([chain[site] for chain in chains]) for site in chains[0]}
+
+    def rate(run: Callable[[int], Draws], seed: int) -> float:
+        run(seed)
+        numpyro_kernel._pilot.cache_clear()  # so that the tuning is timed too
+        draws, seconds = timed(lambda: run(seed))
+        return summarise(jax.tree.map(np.asarray, draws)).ess.min() / seconds
+
+    runs = partial(through_sample, problem), like_the_nuts_peer, through_mcmc
+    direct, *others = np.median([[rate(run, seed) for run in runs] for seed in range(3)], 0)
+    cells = (f"{other:.0f} | {direct / other:.2f} |" for other in others)
+    print(f"| {name} | {direct:.0f} |", *cells, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder with the published series")
-    parser.add_argument("--chain-method", default="sequential")
     args = parser.parse_args()
-    print("| series | `sample` | `MCMC` | ratio | first call, s |\n|---" + "|--:" * 4 + "|")
+    print("| series | `sample` | compiled loop | ratio | `MCMC` | ratio |\n|---" + "|--:" * 5 + "|")
     for name, problem in problems.load(args.data).items():
         if name.startswith(("volatility", "polio", "counts")):
-            compare(name, problem, args.chain_method)
+            compare(name, problem)
     print(footer())
 
 

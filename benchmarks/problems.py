@@ -41,7 +41,7 @@ def _draw(prior: dict[str, dist.Distribution]) -> dict[str, Array]:
     return {name: numpyro.sample(name, law) for name, law in prior.items()}
 
 
-def _simulated_ar1(rng: np.random.Generator, phi: float, sigma: float, length: int) -> np.ndarray:
+def simulated_ar1(rng: np.random.Generator, phi: float, sigma: float, length: int) -> np.ndarray:
     x = sigma * rng.standard_normal(length)
     x[0] /= np.sqrt(1 - phi**2)
     for t in range(1, length):
@@ -161,11 +161,11 @@ def simulated() -> dict[str, Problem]:
     rng = np.random.default_rng(1)
 
     def returns(mu: float, phi: float, sigma: float, length: int) -> np.ndarray:
-        return np.exp((mu + _simulated_ar1(rng, phi, sigma, length)) / 2) * rng.standard_normal(
+        return np.exp((mu + simulated_ar1(rng, phi, sigma, length)) / 2) * rng.standard_normal(
             length
         )
 
-    rate = np.exp(_seasons(400) @ [1, -1, 0.3, -0.4, 0.1, 0] + _simulated_ar1(rng, 0.7, 0.3, 400))
+    rate = np.exp(_seasons(400) @ [1, -1, 0.3, -0.4, 0.1, 0] + simulated_ar1(rng, 0.7, 0.3, 400))
     abundance = np.zeros(250)
     for t in range(1, len(abundance)):
         growth = 0.3 - 0.15 * np.exp(0.6 * abundance[t - 1])

@@ -10,9 +10,11 @@ from pgjax.moves.hamiltonian import Metric
 from pgjax.moves.whitened import Proposal
 from pgjax.targets.guided import Anchor
 
-COMPONENTS = 5
+COMPONENTS = 9
 LARGEST_DENSE_METRIC = 50
-_MOST_FITTED = 2000  # draws; more would cost time and add little
+_FITTED = 2000  # points; more would cost time and add little
+_FLATTENING = 4.0  # the lower power is 1 - this / (d + 3)
+_NARROWING = 0.7  # of a component's covariance, since a Student-t spreads wider than its scale
 
 
 class Window:
@@ -89,35 +91,68 @@ def single_proposal(centre: np.ndarray, covariance: np.ndarray, dtype: Any) -> P
     return _proposal(np.full(COMPONENTS, 1 / COMPONENTS), centres, covariances, dtype)
 
 
-def fit_proposal(z: np.ndarray, old: Proposal) -> Proposal:
-    """A broad Student-t, and narrower ones fitted by EM that follow skew and curved ridges."""
-    z = z[:: -(-len(z) // _MOST_FITTED)]
-    (count, size), dtype = z.shape, old.centres.dtype
-    # The old fit counts as a few draws, so that a chain that has hardly moved cannot collapse it.
+def fit_proposal(window: Window, old: Proposal) -> Proposal:
+    """A broad Student-t, and narrower ones fitted by EM that follow skew and curved ridges.
+
+    Half of those fit the posterior. The rest fit a power of it below one, and so cover the ends
+    of its ridges, where a chain would otherwise stick.
+    """
+    size, dtype = old.centres.shape[1], old.centres.dtype
+    z, count = _resampled_tries(window, 1.0)
+    if count < size + 2:
+        return old
+    # The old fit counts as a few draws, so that a poor window cannot collapse it.
     weight = min((2 * size + 10) / count, 1)
-    before = np.asarray(old.factors[0], float)
-    centre = z.mean(0)
-    covariance = (1 - weight) * (z - centre).T @ (z - centre) / count + weight * before @ before.T
-    if count < 20 * size * COMPONENTS:
+    before, centre = np.asarray(old.factors[0], float), z.mean(0)
+    covariance = (1 - weight) * np.atleast_2d(np.cov(z.T)) + weight * before @ before.T
+    if count < 10 * size * COMPONENTS:
         return single_proposal(centre, covariance, dtype)
 
-    factor, parts = np.linalg.cholesky(covariance), COMPONENTS - 1
-    white = np.linalg.solve(factor, (z - centre).T).T
-    # Start from slices along the most skewed direction.
-    along = white @ ((white**2).sum(1) @ white)
-    members = np.eye(parts)[np.argsort(np.argsort(along)) * parts // count].T
-    for _ in range(8):
+    factor, parts = np.linalg.cholesky(covariance), [([0.1], centre[None], covariance[None])]
+    for points in z, _resampled_tries(window, max(1 - _FLATTENING / (size + 3), 0.4))[0]:
+        mass, means, spreads = _fit_mixture(np.linalg.solve(factor, (points - centre).T).T)
+        shares = 0.45 * np.sqrt(mass) / np.sqrt(mass).sum()
+        parts.append(
+            (list(shares), centre + means @ factor.T, _NARROWING * factor @ spreads @ factor.T)
+        )
+    shares, centres, covariances = map(np.concatenate, zip(*parts, strict=True))
+    return _proposal(shares, centres, covariances, dtype)
+
+
+def _fit_mixture(white: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """EM, from slices along the most skewed direction."""
+    along, parts = white @ ((white**2).sum(1) @ white), COMPONENTS // 2
+    members = np.eye(parts)[np.argsort(np.argsort(along)) * parts // len(white)].T
+    for _ in range(10):
         mass, means, spreads = _moments(white, members)
         gaps = white - means[:, None]
         distance = (gaps @ np.linalg.inv(spreads) * gaps).sum(-1)
         log_odds = (np.log(mass) - 0.5 * np.linalg.slogdet(spreads)[1])[:, None] - 0.5 * distance
         members = np.exp(log_odds - log_odds.max(0))
         members /= members.sum(0)
-    mass, means, spreads = _moments(white, members)
-    shares = np.append(0.2, 0.8 * mass / mass.sum())
-    centres = np.vstack([centre, centre + means @ factor.T])
-    covariances = np.concatenate([covariance[None], 0.85 * factor @ spreads @ factor.T])
-    return _proposal(shares, centres, covariances, dtype)
+    return _moments(white, members)
+
+
+def _resampled_tries(window: Window, power: float) -> tuple[np.ndarray, float]:
+    """Points from a `power` of the posterior, and their effective number.
+
+    The tries are many more than the draws, and reach further.
+    """
+    tried = np.concatenate(window.series(lambda evidence: evidence.tried))
+    tried = tried[np.isfinite(tried[..., -2]).any(1)]
+    z, log_density, log_proposal = tried[..., :-2], tried[..., -2], tried[..., -1]
+    points = z.reshape(-1, z.shape[-1])
+    if len(points) == 0:
+        return points, 0.0
+    # Each iteration's densities have a constant of their own.
+    log_density = log_density - np.logaddexp.reduce(log_density - log_proposal, 1, keepdims=True)
+    log_weights = (power * log_density - log_proposal).ravel()
+    weights = np.exp(log_weights - log_weights.max())
+    weights = np.minimum(weights, weights.mean() * np.sqrt(len(weights)))  # Ionides (2008)
+    levels = (np.arange(_FITTED) + 0.5) / _FITTED * weights.sum()
+    return points[np.searchsorted(weights.cumsum(), levels)], weights.sum() ** 2 / (
+        weights**2
+    ).sum()
 
 
 def _moments(white: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

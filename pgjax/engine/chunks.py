@@ -50,6 +50,7 @@ class Evidence(NamedTuple):
     coordinates: AnyArray  # of the path
     secant: AnyArray
     log_step: AnyArray
+    tried: AnyArray
 
 
 class Batch(NamedTuple):
@@ -120,7 +121,7 @@ def _chunk(
 
     def one(key: Array, chain: Chain, iteration: Array) -> tuple[Chain, Info, Tree]:
         chain, info = iterate(jax.random.fold_in(key, iteration), model, plan, tuning, chain, adapt)
-        return chain, info._replace(trajectory=None), _record(model, plan, chain, info)
+        return chain, info._replace(trajectory=None, tried=None), _record(model, plan, chain, info)
 
     @jax.jit  # so that the shapes below and the loop share one trace
     def everyone(keys: Array, chains: Chain, iteration: Array) -> tuple[Chain, Info, Tree]:
@@ -169,5 +170,6 @@ def _record(model: ModelTarget, plan: Plan, chain: Chain, info: Info) -> tuple[D
         Charts(steps).locate_path(path) if plan.records_path else None,
         secant,
         metric.log_step,
+        info.tried,
     )
     return Draw(posterior, states, stats), evidence

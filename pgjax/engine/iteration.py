@@ -1,11 +1,12 @@
 """One iteration of a chain: move θ, then draw a new path."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pgjax.kernels.forward import MOST_IN_ADVANCE, impossible_times
 from pgjax.kernels.gibbs import Update, renew_path, run_update
@@ -21,6 +22,7 @@ from pgjax.targets.feynman_kac import Steps, Theta
 from pgjax.targets.guided import Anchor, Guided, GuidedSteps
 from pgjax.targets.mirrored import Mirrored
 from pgjax.targets.model import ModelTarget
+from pgjax.targets.parameters import dimension
 
 _FEWEST_PAIRED = 6  # particles; with fewer, too little of the noise would be new
 
@@ -72,13 +74,23 @@ class Info(NamedTuple):
     changed: Array  # (T,), whether a sweep took the path from a new particle
     acceptance: Array  # of the θ move; NaN without one
     trajectory: Trajectory | None
+    tried: Array | None  # see `Moved`
+
+
+class _Swept(NamedTuple):
+    theta: Theta
+    path: Tree
+    changed: Array
+    failed_at: Array
+    acceptance: Array
+    tried: Array | None
 
 
 def iterate(
     key: Array, model: ModelTarget, plan: Plan, tuning: Tuning, chain: Chain, adapt: Array
 ) -> tuple[Chain, Info]:
     """If a sweep is unavailable, the chain keeps its old θ and path."""
-    keys = iter(jax.random.split(key, 5 + len(plan.discrete)))
+    keys = iter(jax.random.split(key, 6 + len(plan.discrete)))
     theta, path, metric = chain
     acceptance, trajectory = jnp.full((), jnp.nan, float), None
 
@@ -90,44 +102,52 @@ def iterate(
         theta, trajectory = continuous_move(next(keys), model, theta, path, plan.continuous, metric)
         acceptance = trajectory.accepted.astype(float)
 
-    sweeps: list[tuple[Sweep, Steps]] = []
-    if plan.guided is not None:
-        assert tuning.anchor is not None
-        target, moved = Guided(model, tuning.anchor), None
-        arguments = next(keys), target, theta, path, plan.continuous
-        if tuning.proposal is not None:
-            moved = multiple_try_move(*arguments, tuning.proposal, plan.tries)
-        elif plan.hamiltonian == "whitened":
-            moved, trajectory = gradient_move(*arguments, metric)
-        if moved is not None:
-            theta, path, acceptance = moved.theta, moved.path, moved.accepted.astype(float)
-        steps = target.at(theta) if moved is None else moved.steps
-        sweeps.append((plan.guided, steps))
+    untried = jnp.full((plan.tries, dimension(model, plan.continuous) + 2), -jnp.inf, float)
+    unchanged = jnp.zeros(model.length, bool)
+    now = _Swept(theta, path, unchanged, jnp.int32(-1), acceptance, untried if plan.tries else None)
+    guided = partial(_guided, (next(keys), next(keys)), model, plan, tuning, metric, now)
     if plan.plain is not None:
-        sweeps.append((plan.plain, model.at(theta)))
-
-    failures, changed = [], jnp.zeros(model.length, bool)
-    for sweep, steps in sweeps:
-        path, renewed, failed_at = _sweep(next(keys), model, plan.method, sweep, steps, theta, path)
-        changed |= renewed
-        failures.append(failed_at)
-    failed_at = jnp.stack(failures).max()
+        if plan.guided is not None:
+            # Beside a plain sweep the guide is in doubt, so it gets only every other iteration.
+            now = lax.cond(jax.random.bernoulli(next(keys)), lambda: guided()[0], lambda: now)
+        now = _sweep(next(keys), model, plan.method, plan.plain, model.at(now.theta), now)
+    else:
+        now, trajectory = guided()
 
     if trajectory is not None:
         metric = trees.select(adapt, adapt_step(metric, trajectory.acceptance), metric)
-    kept = trees.select(failed_at < 0, (theta, path), (chain.theta, chain.path))
-    return Chain(kept[0], kept[1], metric), Info(failed_at, theta, changed, acceptance, trajectory)
+    theta, path = trees.select(now.failed_at < 0, now[:2], chain[:2])
+    info = Info(now.failed_at, now.theta, now.changed, now.acceptance, trajectory, now.tried)
+    return Chain(theta, path, metric), info
+
+
+def _guided(
+    keys: tuple[Array, Array],
+    model: ModelTarget,
+    plan: Plan,
+    tuning: Tuning,
+    metric: Metric,
+    now: _Swept,
+) -> tuple[_Swept, Trajectory | None]:
+    """The whitened move, if there is one, and a sweep with the guide that it ends at."""
+    assert plan.guided is not None and tuning.anchor is not None
+    target, moved, trajectory = Guided(model, tuning.anchor), None, None
+    arguments = keys[0], target, now.theta, now.path, plan.continuous
+    if tuning.proposal is not None:
+        moved = multiple_try_move(*arguments, tuning.proposal, plan.tries)
+    elif plan.hamiltonian == "whitened":
+        moved, trajectory = gradient_move(*arguments, metric)
+    if moved is not None:
+        now = now._replace(theta=moved.theta, path=moved.path, tried=moved.tried)
+        now = now._replace(acceptance=moved.accepted.astype(float))
+    steps = target.at(now.theta) if moved is None else moved.steps
+    return _sweep(keys[1], model, plan.method, plan.guided, steps, now), trajectory
 
 
 def _sweep(
-    key: Array,
-    model: ModelTarget,
-    method: str,
-    sweep: Sweep,
-    steps: Steps,
-    theta: Theta,
-    path: Tree,
-) -> tuple[Tree, Array, Array]:
+    key: Array, model: ModelTarget, method: str, sweep: Sweep, steps: Steps, now: _Swept
+) -> _Swept:
+    theta, path = now[:2]
     memory = 0 if method == "trace" else bounded_memory(model)
     size, impossible = sweep.num_particles, impossible_times(model, theta, path)
     paired = method != "ancestor" and size % 2 == 0 and _FEWEST_PAIRED <= size <= MOST_IN_ADVANCE
@@ -151,6 +171,8 @@ def _sweep(
         ancestor_memory=memory if method == "ancestor" else 0,
         backward_memory=memory if method == "backward" else 0,
     )
-    renewed = jnp.repeat(state.lineage != 0, sweep.stride)[: model.length]
-    failed_at = jnp.maximum(state.failed_at * sweep.stride, -1)
-    return blocks.merge(state.path) if blocks else state.path, renewed, failed_at
+    return now._replace(
+        path=blocks.merge(state.path) if blocks else state.path,
+        changed=now.changed | jnp.repeat(state.lineage != 0, sweep.stride)[: model.length],
+        failed_at=jnp.maximum(state.failed_at * sweep.stride, now.failed_at),
+    )

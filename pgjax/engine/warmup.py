@@ -103,7 +103,7 @@ class Warmup:
         if anchor is not None and len(window.z) >= 100:
             anchor = window.anchor(anchor)
         if proposal is not None:
-            proposal = adaptation.fit_proposal(window.z[:, self._moved], proposal)
+            proposal = adaptation.fit_proposal(window, proposal)
         if run.plan.hamiltonian and share == 1:
             metric = adaptation.settle_step(window, metric)
         elif run.plan.hamiltonian:

@@ -111,7 +111,7 @@ def _conditioned(function: Callable[..., Any], sources: list[tuple[str, Any]], l
 
     def body(carry: Tree, row: tuple[Array, Tree]) -> tuple[Tree, Tree]:
         def value_for(source: Any, msg: dict[str, Any]) -> Any:
-            value = source(msg) if callable(source) else source.get(msg["name"])
+            value: Any = source(msg) if callable(source) else source.get(msg["name"])
             rank = len(msg["kwargs"]["sample_shape"] + msg["fn"].shape())
             if value is None or jnp.ndim(value) == rank:
                 return value
@@ -123,7 +123,7 @@ def _conditioned(function: Callable[..., Any], sources: list[tuple[str, Any]], l
                 )
             return trees.take(jnp.asarray(value), row[0])
 
-        wrapped = function
+        wrapped: Any = function
         for _, source in sources:
             wrapped = handlers.condition(wrapped, condition_fn=lambda m, s=source: value_for(s, m))
         return wrapped(carry, row[1])

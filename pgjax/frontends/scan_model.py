@@ -63,7 +63,7 @@ class _Program:
     dependent: tuple[str, ...] = ()  # deterministic sites after the scan that depend on it
     keep_point_masses = False
 
-    def bound(self, data: list[Array]) -> Callable[[], Any]:
+    def bound(self, data: list[Array]) -> functools.partial[Any]:
         traced = iter(data)
         # Fresh copies, because JAX would reuse an array's conversion from the other precision.
         leaves = [
@@ -94,7 +94,8 @@ class _Program:
         return Recursion(scan.rows, step, scan.start)
 
     def given(self, data: list[Array]) -> tuple[Tree, Tree]:
-        return (*self.bound(data).args, None, None)[:2]  # pyright: ignore[reportFunctionMemberAccess]
+        y, inputs, *_ = *self.bound(data).args, None, None
+        return y, inputs
 
     def hides_point_masses(self, data: Tree) -> bool:
         return False

@@ -23,7 +23,7 @@ from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.guided import Guided, GuidedSteps
 from pgjax.targets.parameters import constrain, unconstrain
 
-FREEDOM = 4  # of the Student-t that the independent tries come from; even
+FREEDOM = 2  # of the Student-t that the independent tries come from; even
 
 
 class Proposal(NamedTuple):
@@ -47,6 +47,7 @@ class Moved(NamedTuple):
     path: Tree
     steps: GuidedSteps  # the guide at the new θ
     accepted: Array
+    tried: Array | None = None  # for each try: z, its log density and that of the proposal
 
 
 def multiple_try_move(
@@ -64,14 +65,17 @@ def multiple_try_move(
     depend on it, they then serve for a second, importance-resampling draw.
     """
     model, source = target.model, Source(key)
-    current, near = unconstrain(model, theta, names), max(count // 8, 2)
+    current, near = (
+        unconstrain(model, theta, names),
+        max(count // 8, 2),
+    )
     normals = source.normal((count, len(current)))
     uniforms = source.uniform((count, FREEDOM // 2 + 4))  # the first row's serve the whole move
     component = weights_from(proposal.log_shares).draw(uniforms[:, -1])
     centres, factors = trees.take((proposal.centres, proposal.factors), component)
 
     # The near values and the current one are exchangeable: all lie around one random pivot.
-    walk = (normals[:near, None] * factors[0]).sum(-1) * 0.03 ** uniforms[0, 0]
+    walk = (normals[:near, None] * factors[0]).sum(-1) * 1.5 * 0.05 ** uniforms[0, 0]
     chi_squared = -2 * jnp.log(uniforms[near:, : FREEDOM // 2]).sum(-1, keepdims=True)
     leaps = (normals[near:, None] * factors[near:]).sum(-1) * jnp.sqrt(FREEDOM / chi_squared)
     z = jnp.concatenate([current + (walk - walk[0]), centres[near:] + leaps])
@@ -96,7 +100,8 @@ def multiple_try_move(
     log_density = jax.vmap(log_likelihood, (0, 1))(thetas, gaussians) + log_priors
     log_density = jnp.where(jnp.isfinite(log_density), log_density, -jnp.inf)
     held = weights_from(log_density[:near]).draw(uniforms[0, -2])
-    log_weights = log_density - jax.vmap(proposal.log_density)(z)
+    log_proposal = jax.vmap(proposal.log_density)(z)
+    log_weights = log_density - log_proposal
     log_weights = jnp.where((lanes >= near) | (lanes == held), log_weights, -jnp.inf)
     chosen = _leave(uniforms[0, -4:-2], log_weights, held)
     accepted = (chosen != 0) & (log_density[0] > -jnp.inf)
@@ -104,7 +109,8 @@ def multiple_try_move(
     chosen = jnp.where(accepted, chosen, 0)
     steps = steps_at(chosen)
     path = trees.select(accepted, steps.colour(noise, lambda s: s.draw)[1], path)
-    return Moved(trees.take(thetas, chosen), path, steps, accepted)
+    tried = jnp.column_stack([z, jnp.where(lanes >= near, log_density, -jnp.inf), log_proposal])
+    return Moved(trees.take(thetas, chosen), path, steps, accepted, tried)
 
 
 def _leave(uniforms: Array, log_weights: Array, held: Array) -> Array:

@@ -138,14 +138,16 @@ class StepSites(Sites):
 
     def _drawable(self, name: str, law: Law) -> Law:
         inner, mask = _unmasked(law)
-        if mask is True and not isinstance(inner, dist.ImproperUniform):
+        if mask is True and not issubclass(type(inner), dist.ImproperUniform):
             return law
         # A masked site has density 1 at each value, which is a multiple of a uniform law.
-        if isinstance(inner, dist.CategoricalProbs | dist.CategoricalLogits):
-            count = inner.probs.shape[-1]
-            even = dist.Categorical(jnp.where(mask[..., None], inner.probs, 1 / count))
-        elif isinstance(inner, dist.BernoulliProbs | dist.BernoulliLogits):
-            count, even = 2, dist.Bernoulli(jnp.where(mask, inner.probs, 0.5))
+        mask, kind = jnp.asarray(mask), type(inner)
+        if kind in (dist.CategoricalProbs, dist.CategoricalLogits):
+            probabilities = inner.probs
+            count = probabilities.shape[-1]
+            even = dist.CategoricalProbs(jnp.where(mask[..., None], probabilities, 1 / count))
+        elif kind in (dist.BernoulliProbs, dist.BernoulliLogits):
+            count, even = 2, dist.BernoulliProbs(jnp.where(mask, inner.probs, 0.5))
         else:
             raise ValueError(
                 f"Latent site {name!r} is masked or improper, so it has no distribution to draw "
