@@ -6,6 +6,7 @@ taskset -c 0 python -m benchmarks.sweeps
 import argparse
 import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -67,27 +68,33 @@ CASES = {
 }
 
 
-def best_layout(chain: Callable[[Array], Any], num_chains: int) -> float:
-    """The seconds for all chains: one by one, or vectorised in groups, whichever is faster."""
+def best_layout(
+    chain: Callable[[int], Callable[[Array], Any]], num_chains: int, count: int
+) -> float:
+    """Seconds per sweep of one chain: chains one by one, or vectorised, whichever is faster.
+
+    `chain(n)` makes n sweeps from a key. Each layout makes about `count` sweeps in a call.
+    """
     keys = jax.random.split(jax.random.key(0), num_chains)
-    single = jax.jit(chain)
-    seconds = [num_chains * first_and_best(lambda: single(keys[0]))[1]]
-    together = jax.jit(jax.vmap(chain))
-    for size in {min(num_chains, 8), num_chains} - {1}:
-        seconds.append(num_chains / size * first_and_best(lambda n=size: together(keys[:n]))[1])
+    seconds = []
+    for size in {1, min(num_chains, 8), num_chains}:
+        each = max(count // size, 2)
+        call = jax.jit(jax.vmap(chain(each)) if size > 1 else chain(each))
+        timing = first_and_best(partial(call, keys[:size] if size > 1 else keys[0]), 3)
+        seconds.append(timing[1] / (each * size))
     return min(seconds)
 
 
 def measure(case: Case, length: int, size: int, num_chains: int, work: float) -> list[float]:
     """Nanoseconds for the textbook sweep, `sample` and a jitted `sweep`, then compile time."""
     y = 0.6 * np.random.default_rng(0).standard_normal((length, *case.row_shape))
-    steps = length * size * num_chains
+    steps = length * size
     count = max(round(work / steps), 2)
-    long = max(8 * count, 32)  # `sample` also starts its chains and builds a result
+    long = max(30 * count // num_chains, 32)  # `sample` also starts its chains and builds a result
     target = case.model.condition(y)
     start = pgjax.init(jax.random.key(0), target, {}, num_particles=size)
 
-    def own_loop(key: Array) -> Array:
+    def own_loop(count: int, key: Array) -> Array:
         def step(state: pgjax.PGState, key: Array) -> tuple[pgjax.PGState, None]:
             return pgjax.sweep(key, target, state), None
 
@@ -99,9 +106,12 @@ def measure(case: Case, length: int, size: int, num_chains: int, work: float) ->
             num_particles=size, guide=False, resampling="multinomial", progress=False,
         )  # fmt: skip
 
-    peer = best_layout(textbook.sweeps(case.by_hand, jnp.asarray(y), size, count), num_chains)
-    first, later = first_and_best(through_sample, 1 if long * steps > 20 * work else 2)
-    seconds = peer / count, later / long, best_layout(own_loop, num_chains) / count
+    peer = best_layout(
+        partial(textbook.sweeps, case.by_hand, jnp.asarray(y), size), num_chains, count
+    )
+    first, later = first_and_best(through_sample, 1)
+    own = best_layout(lambda count: partial(own_loop, count), num_chains, count)
+    seconds = peer, later / (long * num_chains), own
     return [1e9 * s / steps for s in seconds] + [first - later]
 
 

@@ -62,6 +62,12 @@ class Window:
         z = z - z.mean((0, 1))
         return bool(((z[:, 1:] * z[:, :-1]).mean((0, 1)) < 0.4 * (z**2).mean((0, 1))).all())
 
+    @property
+    def skewed(self) -> bool:
+        """A sign of a curved ridge, whose ends a proposal takes longer to learn."""
+        z = self.z - self.z.mean(0)
+        return bool((np.abs((z**3).mean(0)) > 0.8 * z.std(0) ** 3).any())
+
     def anchor(self, old: Anchor | None) -> Anchor:
         """Regress the path on z, shrinking towards the `old` slope."""
         assert self._origin is not None

@@ -43,22 +43,26 @@ def climb(
     first = probe(model, start.theta, np.tile(centre, (POPULATION, 1)), start.coordinates, 12)
     mode, best, stalled = first.mode[0], float(first.log_evidence[0]), 0
     strategy = _Strategy(centre, np.diag(spread.astype(float)))
-    level = -np.inf
+    level = median = -np.inf
     for _ in range(_MOST_GENERATIONS if size else 0):
         half = rng.standard_normal((POPULATION // 2, size))
         noise = np.concatenate([half, -half])
-        found = probe(model, start.theta, strategy.points(noise), mode, 2)
+        # The modes of a wide population lie far from the last one, and take more steps to reach.
+        newton_steps = 2 if best - median < 20 + size else 5
+        found = probe(model, start.theta, strategy.points(noise), mode, newton_steps)
         evidence = found.log_evidence.astype(float)
         if np.isfinite(evidence).sum() < POPULATION // 4:
             strategy.factor *= 0.3
             continue
         strategy.update(noise, evidence + 0.5 * (noise**2).sum(1))
         mode, best, median = found.mode[evidence.argmax()], evidence.max(), np.median(evidence)
-        if any(peak.distance(strategy.centre) < 2 for peak in known):
+        if any(peak.distance(strategy.centre) < 3 for peak in known):
             return None
         stalled, level = (0, median) if median > level + 1 else (stalled + 1, level)
         if stalled >= _PATIENCE and best - median < size + 2:
             break
+        if stalled >= 3 * _PATIENCE and any(best < peak.log_evidence - 20 for peak in known):
+            return None
     return (
         Peak(strategy.centre, strategy.factor, mode, best, start.theta)
         if np.isfinite(best)

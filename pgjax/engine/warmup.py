@@ -25,8 +25,8 @@ SHORTEST_GUIDED = 20  # iterations of warm-up; an anchor that is never checked c
 _SEARCHES = 4
 # Where windows end, as shares of warm-up. A metric needs several rounds to find unequal scales.
 _METRIC_WINDOWS = (0.01, 0.02, 0.03, 0.05, 0.08, 0.12, 0.2, 0.3, 0.45, 0.6, 0.85, 1.0)
-_WINDOWS = (0.04, 0.25, 0.4, 0.6, 1.0)
-_POOLED_FROM, _REPLANNED = 0.3, (0.2, 0.6)
+_WINDOWS = (0.03, 0.15, 0.3, 0.6, 1.0)
+_POOLED_FROM, _REPLANNED = 0.3, (0.15, 0.6)
 
 
 class Warmup:
@@ -66,7 +66,7 @@ class Warmup:
         metric = adaptation.first_metric(scale[self._moved], num_chains, tuned=self.length > 0)
         if searching:
             rng = self._generator(0)
-            peaks = find_peaks(rng, self._model, starts, 0.3 * scale)
+            peaks = find_peaks(rng, self._model, starts, 0.1 * scale)
             if len(peaks) == 1 and (verdict := self._judge(rng, peaks[0])):
                 lanes = np.arange(num_chains) % len(verdict.draws.mode)
                 draws = jax.tree.map(lambda a: a[lanes], verdict.draws)
@@ -95,6 +95,7 @@ class Warmup:
         if _REPLANNED[0] <= share <= _REPLANNED[1] and window.iterations >= 10:
             run = self._replanned(run, window, share)
             tuned = run.plan == plan and plan.guided is not None and not plan.hamiltonian
+            tuned = tuned and (share >= _POOLED_FROM or not window.skewed)
             done = self._may_end_early and tuned and window.nearly_independent
         return run._replace(warmed_up_at=end if done else None)
 

@@ -66,13 +66,13 @@ def named(tree: Tree, default: str) -> dict[str, Any]:
 
 
 def _variables(arrays: Mapping[str, Any], leading: Any) -> dict[str, Any]:
-    return {
-        name: (
-            (*leading, *(f"{name}_dim_{i}" for i in range(a.ndim - len(leading)))),
-            np.asarray(a),
-        )
-        for name, a in arrays.items()
-    }
+    variables = {}
+    for given, array in arrays.items():
+        # A `DataTree` allows neither a slash in a name nor the name of a dimension.
+        name = f"{given}_" if given in leading else str(given).replace("/", ".")
+        trailing = (f"{name}_dim_{i}" for i in range(array.ndim - len(leading)))
+        variables[name] = (*leading, *trailing), np.asarray(array)
+    return variables
 
 
 def _dataset(

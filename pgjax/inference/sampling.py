@@ -58,7 +58,7 @@ def sample(
         inputs: an array or pytree with one row for each time, which the model sees as `u`.
         num_chains: how many chains to run.
         num_warmup: iterations that find the posterior and tune the moves, and are not kept.
-            By default 1,000, or as few as 250 if the draws are by then nearly independent.
+            By default 1,000, or as few as 150 if the draws are by then nearly independent.
         num_samples: iterations after warm-up; `num_samples // thinning` of them are kept.
         num_particles: at least 2. Here and in the next two, None lets pgjax choose.
         method: "backward", "ancestor" or "trace".
@@ -98,8 +98,7 @@ def sample(
             bar.reset(total=count)
             bar.set_description("sampling")
             fit = _draw(chain_key(key), target, run, count, thinning, bar.update, describe)
-            sampled = list(target.layout.parameters)
-    warn_if_unmixed(fit, sampled)
+    warn_if_unmixed(fit)
     return fit
 
 

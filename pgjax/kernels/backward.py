@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pgjax.kernels.forward import checked
-from pgjax.kernels.lookahead import backward_weights, bounded_memory, steps_ahead
+from pgjax.kernels.lookahead import bounded_memory, draw_parent, steps_ahead
 from pgjax.kernels.state import PGState, Status, with_failures, with_path
 from pgjax.numerics import trees
 from pgjax.numerics.categorical import weights_from
@@ -30,22 +30,21 @@ def simulate_backward(key: Array, steps: Steps, state: PGState, memory: int) -> 
     """`backward_step`, given the target's `steps` at `state.theta`."""
 
     def step(future: list[Tree], now: tuple[Tree, ...]) -> tuple[list[Tree], Tree]:
-        particles, carries, log_weights, ahead, uniform = now
-        law = backward_weights(steps, carries, log_weights, ahead, future)
-        slot = law.draw(uniform)
+        particles, carries, log_weights, ahead, uniforms = now
+        slot, exists = draw_parent(steps, carries, log_weights, ahead, future, uniforms)
         draw = trees.take(particles, slot)
-        return [draw, *future[:-1]], (draw, slot, law.log_total)
+        return [draw, *future[:-1]], (draw, slot, exists)
 
     rows = (
         state.particles,
         particle_carries(steps, state),
         state.log_weights,
         steps_ahead(steps, 1, memory),
-        Source(key).uniform(state.lineage.shape),
+        Source(key).uniform((len(state.lineage), 2)),
     )
     unused = [trees.take(state.path, 0)] * memory
-    path, lineage, log_totals = scan(step, unused, rows, reverse=True)[1]
-    judged = with_failures(state, ~jnp.isfinite(log_totals))
+    path, lineage, exists = scan(step, unused, rows, reverse=True)[1]
+    judged = with_failures(state, ~exists)
     ok = state.status == Status.OK
     state = state._replace(
         status=jnp.where(ok, judged.status, state.status),

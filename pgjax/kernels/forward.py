@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pgjax.kernels.lookahead import backward_weights, bounded_memory, steps_ahead
+from pgjax.kernels.lookahead import bounded_memory, draw_parent, steps_ahead
 from pgjax.kernels.options import check_choice
 from pgjax.kernels.resampling import SCHEMES
 from pgjax.kernels.state import PGState, with_failures
@@ -80,7 +80,7 @@ def run_filter(
 
     def randomness(source: Source, times: tuple[int, ...]) -> tuple[Array, Tree, Array]:
         uniforms = source.uniform((*times, scheme.num_uniforms(size)))
-        return uniforms, steps.noise(source, (*times, size)), source.uniform(times)
+        return uniforms, steps.noise(source, (*times, size)), source.uniform((*times, 2))
 
     in_advance = size <= MOST_IN_ADVANCE
     rows = {
@@ -96,13 +96,14 @@ def run_filter(
     def step(cloud: tuple[Array, Tree, Weights], now: dict[str, Tree]) -> tuple[Tree, Tree]:
         time, carries, weights = cloud
         row, is_reference = now["row"], slots == now["slot"]
-        uniforms, noise, parent_uniform = now["randomness"] or randomness(Source(key, time), ())
+        uniforms, noise, parent_uniforms = now["randomness"] or randomness(Source(key, time), ())
 
+        has_parent = True
         if not conditional:
-            parent = weights.draw(parent_uniform)
+            parent = weights.draw(parent_uniforms[0])
         elif memory:
-            law = backward_weights(steps, carries, weights.log, now["ahead"], now["future"])
-            parent = law.draw(parent_uniform)
+            future = now["ahead"], now["future"]
+            parent, has_parent = draw_parent(steps, carries, weights.log, *future, parent_uniforms)
         else:
             parent = now["parent"]
         others = scheme.others(uniforms, weights, now["slot"], parent)
@@ -115,8 +116,9 @@ def run_filter(
 
         weights = weights_from(jax.vmap(steps.log_potential, (0, None, 0))(parents, row, draws))
         carries = jax.vmap(steps.advance, (0, None, 0))(parents, row, draws)
+        log_total = jnp.where(has_parent, weights.log_total, jnp.nan)
         ancestors = jnp.where(time == 0, slots, ancestors)
-        return (time + 1, carries, weights), (draws, ancestors, weights.log, weights.log_total)
+        return (time + 1, carries, weights), (draws, ancestors, weights.log, log_total)
 
     even = Weights(jnp.zeros(size), jnp.ones(size), jnp.arange(1.0, size + 1), jnp.zeros(()))
     particles, ancestors, log_weights, log_totals = scan(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pgjax.numerics import trees
-from pgjax.numerics.categorical import Weights, weights_from
+from pgjax.numerics.categorical import draw_one
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import FeynmanKac, Steps
 
@@ -38,10 +38,15 @@ def steps_ahead(steps: Steps, offset: int, memory: int) -> list[Ahead]:
     ]
 
 
-def backward_weights(
-    steps: Steps, carries: Tree, log_weights: Array, ahead: list[Ahead], future: list[Tree]
-) -> Weights:
-    """W[i] times the density of the `future` draws given particle i."""
+def draw_parent(
+    steps: Steps,
+    carries: Tree,
+    log_weights: Array,
+    ahead: list[Ahead],
+    future: list[Tree],
+    uniforms: Array,
+) -> tuple[Array, Array]:
+    """Draw i with probability ∝ W[i] · density(`future` | particle i); and say if one could."""
 
     def weigh(carry: Tree, log_weight: Array) -> Array:
         for (row, exists), draw in zip(ahead, future, strict=True):
@@ -50,4 +55,4 @@ def backward_weights(
             carry = steps.advance(carry, row, draw)
         return log_weight
 
-    return weights_from(jax.vmap(weigh)(carries, log_weights))
+    return draw_one(jax.vmap(weigh)(carries, log_weights), uniforms)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from pgjax.numerics.fusion import one_kernel, stored
 from pgjax.numerics.trees import take
 
+_COLUMNS = 32
 _COMPARISONS = 32  # Comparing with this many thresholds is faster than five table look-ups.
 
 
@@ -26,14 +27,32 @@ class Weights(NamedTuple):
 
 
 def weights_from(log_weights: Array) -> Weights:
-    log_weights = jnp.where(jnp.isnan(log_weights), jnp.inf, log_weights)
-    log_weights = stored(log_weights)
-    top = _largest(log_weights)
-    shifted = jnp.where(jnp.isfinite(top), log_weights - top, 0.0)
+    shifted, top = _shifted(log_weights)
     relative = jnp.exp(shifted)
     cumulative = cumulate(relative)
     log_sum = jnp.log(cumulative[-1])
     return Weights(shifted - log_sum, relative, cumulative, top + log_sum)
+
+
+def draw_one(log_weights: Array, uniforms: Array) -> tuple[Array, Array]:
+    """One index from two uniforms, and whether the weights' sum was positive and finite.
+
+    Drawing a column of the weights and then a row avoids most of the slow cumulative sum.
+    """
+    shifted, top = _shifted(log_weights)
+    relative, size = jnp.exp(shifted), len(log_weights)
+    if size % _COLUMNS or not 2 * _COLUMNS < size <= _COLUMNS * 64:
+        return search(cumulate(relative), uniforms[0]), jnp.isfinite(top)
+    table = stored(relative).reshape(-1, _COLUMNS)
+    column = search(cumulate(stored(functools.reduce(lax.add, table))), uniforms[0])
+    row = search(cumulate(stored(lax.dynamic_index_in_dim(table, column, 1, False))), uniforms[1])
+    return row * _COLUMNS + column, jnp.isfinite(top)
+
+
+def _shifted(log_weights: Array) -> tuple[Array, Array]:
+    log_weights = stored(jnp.where(jnp.isnan(log_weights), jnp.inf, log_weights))
+    top = _largest(log_weights)
+    return jnp.where(jnp.isfinite(top), log_weights - top, 0.0), top
 
 
 def cumulate(weights: Array) -> Array:

@@ -133,3 +133,12 @@ def test_an_unavailable_sweep_stops_the_run_and_keeps_the_draws():
     kept = error.value.draws
     np.testing.assert_array_equal(kept.posterior["count"], [np.arange(1, 31)] * 4)
     assert not kept.attrs["complete"]
+
+
+def test_names_that_a_tree_cannot_hold_lose_no_draws():
+    model = dataclasses.replace(
+        models.DRIFT,
+        prior={"drift": 0.0, "step_sd": 1.0, "draw": dist.Normal(), "a/b": dist.Normal()},
+    )
+    fit = pgjax.sample(jax.random.key(0), model, Y, num_warmup=0, num_samples=5, progress=False)
+    assert set(fit.posterior.data_vars) == {"draw_", "a.b"}

@@ -241,3 +241,18 @@ def test_init_names_a_wrong_argument(target, changes, message):
 def test_sweep_names_a_wrong_option(target, state, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         pgjax.sweep(KEY, target, state, **options)
+
+
+def test_a_nan_in_the_backward_law_alone_makes_ancestor_sampling_unavailable():
+    class Spoiled(dist.Normal):
+        def log_prob(self, value):
+            return jnp.where(self.loc > 0, jnp.nan, super().log_prob(value))
+
+    model = pgjax.StateSpaceModel(
+        {}, lambda p, u: dist.Normal(), lambda p, x, u: Spoiled(x), lambda p, x, u: dist.Normal(x)
+    )
+    key, target = jax.random.key(0), model.condition(np.zeros(3))
+    state = pgjax.init(key, target, {}, num_particles=32, path=-np.ones(3))
+    assert pgjax.cpf_step(key, target, state).status == pgjax.Status.OK
+    failed = pgjax.cpf_step(key, target, state, ancestor_sampling=True)
+    assert (failed.status, failed.failed_at) == (pgjax.Status.UNAVAILABLE, 1)
