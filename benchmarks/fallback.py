@@ -22,7 +22,7 @@ def cases() -> dict[str, problems.Problem]:
     outliers[[30, 150, 151]] += 10, -8, 20
     regimes = rng.binomial(1, 0.05, len(x)).cumsum() % 2
 
-    prior = {"phi": dist.Uniform(-1, 1), "sigma": dist.HalfNormal(5), "noise": dist.HalfNormal(2)}
+    prior = {"phi": dist.Uniform(0, 1), "sigma": dist.HalfNormal(5), "noise": dist.HalfNormal(2)}
     heavy = pgjax.StateSpaceModel(
         prior,
         lambda p, u: dist.Normal(0, 5),

@@ -14,6 +14,7 @@ import numpyro.distributions as dist
 import pandas as pd
 from jax import Array, lax
 from numpyro.contrib.control_flow import scan
+from numpyro.infer import init_to_value
 
 import pgjax
 
@@ -137,6 +138,7 @@ def theta_logistic(y: np.ndarray) -> Problem:
 def trend(y: np.ndarray) -> Problem:
     """A level and a slope under Poisson counts."""
     prior = {"sd": dist.HalfNormal(jnp.array([0.2, 0.02]))}
+    calm = {"sd": jnp.array([0.1, 0.005]), "shocks": jnp.zeros((len(y), 2))}
     first = dist.Normal(jnp.array([2.0, 0.0]), jnp.array([1.0, 0.05]))
     model = pgjax.StateSpaceModel(
         prior,
@@ -154,7 +156,9 @@ def trend(y: np.ndarray) -> Problem:
         numpyro.deterministic("x", jnp.stack([level, slope], axis=1))
         numpyro.sample("y", dist.Poisson(jnp.exp(level)), obs=y)
 
-    return Problem(model, y, None, non_centred, {"target_accept_prob": 0.9})
+    # From NumPyro's usual start, the summed shocks overflow and a chain never moves.
+    options = {"target_accept_prob": 0.9, "init_strategy": init_to_value(values=calm)}
+    return Problem(model, y, None, non_centred, options)
 
 
 def simulated() -> dict[str, Problem]:

@@ -104,3 +104,20 @@ def test_misuse_is_named():
     state = pgjax.init(KEY, target, {"drift": 0.0}, num_particles=2, path=np.zeros(5))
     with pytest.raises(TypeError, match="guided target"):
         pgjax.whitened_step(KEY, target, state, centre=0.0, covariance=1.0)
+
+
+def test_noise_too_small_for_floats_to_hold_is_never_accepted():
+    """Such noise rounds away, which would raise the density of every step."""
+    model = pgjax.StateSpaceModel(
+        {"sigma": dist.HalfNormal(0.1)},
+        lambda p, u: dist.Normal(3.0, 1.0),
+        lambda p, x, u: dist.Normal(x, p["sigma"]),
+        lambda p, x, u: dist.Normal(x, 1.0),
+    )
+    rng, theta = np.random.default_rng(0), {"sigma": 0.02}
+    target, path = model.condition(rng.normal(3, 1, 200)), 3 + rng.normal(0, 0.02, 200).cumsum()
+    guided = pgjax.guide(target, pgjax.find_anchor(target, theta, path))
+    state = pgjax.init(KEY, target, theta, num_particles=2, path=path)
+    for key in jax.random.split(KEY, 20):
+        moved = pgjax.whitened_step(key, guided, state, centre=-20.0, covariance=1.0)
+        assert moved.theta["sigma"] > 1e-5
