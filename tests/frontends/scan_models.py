@@ -95,7 +95,7 @@ def plates_masks_and_factors(y):
         with plate("sensor", 2):
             x = sample("x", dist.Normal(0.5 * x, scale))
             factor("each", -0.3 * jnp.abs(x))
-            with handlers.mask(mask=seen), handlers.scale(scale=jnp.array([0.5, 2.0])):
+            with handlers.mask(mask=seen), handlers.scale(scale=np.array([0.5, 2.0])):
                 sample("y", dist.Normal(x, 1.0), obs=y_t)
         factor("inside", -0.1 * (x**2).sum())
         return x, None
