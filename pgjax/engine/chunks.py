@@ -23,7 +23,7 @@ from pgjax.targets.parameters import unconstrain
 _CHUNK_BYTES = 1 << 20
 _CHUNK_DRAWS = 200
 _CHUNK_WORK = 20_000_000  # particle steps per chain: a fraction of a second
-_LANES = 128  # the most particles, over a group of chains, that a CPU gains from interleaving
+_MOST_INTERLEAVED = 16  # particles; with more, a CPU gains nothing from vectorising chains
 
 
 class Run(NamedTuple):
@@ -92,9 +92,10 @@ def _group_size(plan: Plan, num_chains: int) -> int:
     """How many chains to vectorise together."""
     if jax.default_backend() != "cpu":
         return num_chains
-    most = 1 if plan.guided or not plan.plain else min(_LANES // plan.plain.num_particles, 8)
-    most = most if most >= 8 else 1
-    return max(size for size in range(1, most + 1) if num_chains % size == 0 and size != 2)
+    if plan.guided or not plan.plain or plan.plain.num_particles > _MOST_INTERLEAVED:
+        return 1
+    # Two chains together are slower than one after the other.
+    return max(size for size in (1, 3, 4, 5, 6, 7, 8) if num_chains % size == 0)
 
 
 def _gather(results: list[tuple[Chain, Batch]], kept: int) -> tuple[Chain, Batch]:

@@ -139,8 +139,7 @@ class _Tail:
         self.atoms = jax.tree.unflatten(jax.tree.structure(graph.shapes), graph.outputs)
         last = len(jax.tree.leaves(found[0][0]))
         self.last_carry, self.outputs = graph.inputs[0][:last], graph.inputs[0][last:]
-        given = dict(zip(graph.inputs[0], jax.tree.leaves(found[0]), strict=True))
-        self._whole = jaxprs.run(graph.equations, graph.constants | given)
+        self._whole = jaxprs.run(graph.equations, graph.bound(found[0]))
 
     def reading(self, kind: str, sources: list[Any]) -> list[str]:
         """The sites of this `kind` that depend on `sources`."""

@@ -13,6 +13,7 @@ from pgjax.numerics import trees
 from pgjax.numerics.categorical import weights_from
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import Tree
+from pgjax.targets.charts import finite
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import constrain, unconstrain
@@ -63,7 +64,7 @@ def discrete_move(key: Array, model: ModelTarget, theta: Theta, path: Tree, name
 
         terms = jax.vmap(log_terms)(candidates)
         gains = (terms - terms[jnp.argmax(candidates == current)]).sum(-1)
-        weights = weights_from(jnp.where(jnp.isfinite(gains), gains, -jnp.inf))
+        weights = weights_from(finite(gains, -jnp.inf))
         chosen = jnp.where(jnp.isfinite(weights.log_total), candidates[weights.draw(pick)], current)
         return jnp.where(here, chosen, value).astype(dtype)
 

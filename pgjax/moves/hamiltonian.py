@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import AnyArray
+from pgjax.targets.charts import finite
 
 _PATH_LENGTH = 1.6  # a quarter turn of a standard normal, after which a draw is independent
 _MOST_STEPS = 32
@@ -51,7 +52,7 @@ def hamiltonian_move(
     def leapfrog(i: Array, state: dict[str, Array]) -> dict[str, Array]:
         z = state["z"] + jnp.where(i == 0, 0, step * stretch(state["p"], metric.scale))
         gradient, terms = jax.grad(total, has_aux=True)(z)
-        gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
+        gradient = finite(gradient)
         kick = jnp.where((i == 0) | (i == count), step / 2, step)
         return {
             "z": z,

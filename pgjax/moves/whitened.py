@@ -19,6 +19,7 @@ from pgjax.numerics.fusion import stored
 from pgjax.numerics.linalg import diagonal
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import AnyArray, Tree
+from pgjax.targets.charts import finite
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.guided import Guided, GuidedSteps
 from pgjax.targets.parameters import constrain, unconstrain
@@ -65,10 +66,7 @@ def multiple_try_move(
     depend on it, they then serve for a second, importance-resampling draw.
     """
     model, source = target.model, Source(key)
-    current, near = (
-        unconstrain(model, theta, names),
-        max(count // 8, 2),
-    )
+    current, near = unconstrain(model, theta, names), max(count // 8, 2)
     normals = source.normal((count, len(current)))
     uniforms = source.uniform((count, FREEDOM // 2 + 4))  # the first row's serve the whole move
     component = weights_from(proposal.log_shares).draw(uniforms[:, -1])
@@ -98,7 +96,7 @@ def multiple_try_move(
         return steps.colour(noise, lambda _: None, baseline, mode="wide")[0]
 
     log_density = jax.vmap(log_likelihood, (0, 1))(thetas, gaussians) + log_priors
-    log_density = jnp.where(jnp.isfinite(log_density), log_density, -jnp.inf)
+    log_density = finite(log_density, -jnp.inf)
     held = weights_from(log_density[:near]).draw(uniforms[0, -2])
     log_proposal = jax.vmap(proposal.log_density)(z)
     log_weights = log_density - log_proposal

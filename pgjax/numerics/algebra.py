@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -56,8 +55,7 @@ def simplified(function: Callable[..., Tree], *like: Tree) -> Callable[..., Tree
         return None
 
     def run(*args: Tree) -> Tree:
-        given = zip(jax.tree.leaves(graph.inputs), jax.tree.leaves(args), strict=True)
-        return graph.result(jaxprs.run(graph.equations, graph.constants | dict(given), rewrite))
+        return graph.result(jaxprs.run(graph.equations, graph.bound(*args), rewrite))
 
     return run
 

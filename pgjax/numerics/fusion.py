@@ -28,10 +28,8 @@ def one_kernel(function: Callable[..., Tree], *args: Tree) -> Tree:
     if jax.default_backend() != "cpu":
         return function(*args)
     graph = jaxprs.trace(function, *args)
-    inputs = zip(jax.tree.leaves(graph.inputs), jax.tree.leaves(args), strict=True)
-    given = graph.constants | dict(inputs)
-    used = [atom for equation in graph.equations for atom in equation.invars] + graph.outputs
-    names = [v for v in dict.fromkeys(jaxprs.variables(used)) if v in given]
+    given = graph.bound(*args)
+    names = [v for v in jaxprs.used_by(graph.equations, graph.outputs) if v in given]
 
     def call(operands: list[Any]) -> list[Any]:
         values = jaxprs.run(graph.equations, dict(zip(names, operands, strict=True)))

@@ -34,6 +34,11 @@ class Graph(NamedTuple):
     outputs: list[Any]  # variables or literals
     shapes: Any  # the function's result, with a shape and dtype for each leaf
 
+    def bound(self, *args: Any) -> Environment:
+        """The constants, and the inputs set to `args`."""
+        inputs = zip(jax.tree.leaves(self.inputs), jax.tree.leaves(args), strict=True)
+        return self.constants | dict(inputs)
+
     def result(self, environment: Environment) -> Any:
         leaves = [read(environment, atom) for atom in self.outputs]
         return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
@@ -53,6 +58,12 @@ def trace(function: Callable[..., Any], *args: Any) -> Graph:
 
 def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def used_by(equations: Sequence[JaxprEqn], outputs: Sequence[Any]) -> list[Var]:
+    """Each variable that `equations` read or `outputs` name, once."""
+    atoms = [atom for equation in equations for atom in equation.invars]
+    return list(dict.fromkeys(variables([*atoms, *outputs])))
 
 
 def largest(atoms: Iterable[Any]) -> int:

@@ -38,9 +38,8 @@ def scan(
     early = len(jax.tree.leaves(rows[0] if mode == "nested" else rows))
     once, in_bulk, inside = _partition(graph, carry_vars + row_vars[early:], row_vars[:early], mode)
     constants = jaxprs.run(once, graph.constants)
-    used = [atom for equation in inside for atom in equation.invars] + graph.outputs
     made = {v for equation in in_bulk for v in equation.outvars}
-    passed = [v for v in dict.fromkeys(jaxprs.variables(used)) if v in made]
+    passed = [v for v in jaxprs.used_by(inside, graph.outputs) if v in made]
 
     def prepare(row: list[Any]) -> list[Any]:
         values = jaxprs.run(in_bulk, constants | dict(zip(row_vars, row, strict=False)))

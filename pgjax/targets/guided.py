@@ -151,7 +151,7 @@ class GuidedSteps(Steps):
         twist -= self._log_lookahead(row.now, carry)
         ratio = twist + 0.5 * dot(noise, noise) + constant
         # The look-ahead overflows only for a particle that has run away.
-        return add_logs(jnp.where(jnp.isfinite(ratio), ratio, -jnp.inf), log_joint)
+        return add_logs(finite(ratio, -jnp.inf), log_joint)
 
 
 def _resolved(factor: Array, v: Array, log_jacobian: Array) -> Array:
