@@ -127,6 +127,7 @@ def test_each_move_keeps_the_joint_law_with_a_good_and_a_bad_anchor(move, prior_
     ("move", "owner", "dropped"),
     [
         (whitened_tries, GuidedSteps, "_log_determinant"),
+        (whitened_gradient, GuidedSteps, "_log_determinant"),
         (guided_sweep, Chart, "log_jacobian"),
         (given_path, Chart, "log_jacobian"),
     ],

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,7 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import special
 
-from pgjax.numerics.categorical import cumulate, search, weights_from
+from pgjax.numerics.categorical import cumulate, draw_one, search, weights_from
+from tests.exact import assert_frequencies
 
 # Both sides of each size at which the algorithm changes.
 SIZES = [2, 3, 16, 17, 32, 33, 65, 100, 1024, 1025, 1500]
@@ -69,3 +71,13 @@ def test_unusable_weights_become_even_and_are_flagged(logs, dtype):
     weights = jax.jit(weights_from)(np.array(logs, dtype))
     np.testing.assert_allclose(np.exp(weights.log), 1 / 3, rtol=1e-6)
     assert not np.isfinite(weights.log_total)
+
+
+@pytest.mark.parametrize("size", [5, 64, 96, 1024])
+def test_a_single_draw_follows_the_weights(size):
+    rng = np.random.default_rng(size)
+    weights = rng.gamma(0.5, size=size) * (np.arange(size) % 3 > 0)
+    draw = jax.jit(jax.vmap(draw_one, (None, 0)))
+    indices, exists = draw(jnp.log(weights), rng.uniform(1e-7, 1, (40_000, 2)))
+    assert exists.all()
+    assert_frequencies(np.asarray(indices), weights / weights.sum())
