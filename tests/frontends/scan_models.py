@@ -160,6 +160,43 @@ def reparameterised(y):
     sample("y", dist.Normal(x + smooth, 1.0).to_event(1), obs=y)
 
 
+def volatility(y):
+    """The usual answer to "how do I start from the stationary law?"."""
+    phi, sigma = sample("phi", dist.Uniform(0, 0.9)), sample("sigma", dist.LogNormal(-0.5, 0.2))
+
+    def step(h, now):
+        t, y_t = now
+        scale = jnp.where(t == 0, sigma / jnp.sqrt(1 - phi**2), sigma)
+        h = sample("h", dist.Normal(phi * h, scale))
+        sample("y", dist.StudentT(6, 0.0, jnp.exp(h / 2)), obs=y_t)
+        return h, h
+
+    deterministic("sd", jnp.exp(scan(step, 0.0, (jnp.arange(len(y)), y))[1] / 2))
+
+
+def predators(y):
+    """Two positive populations in an Euler scheme, the first drawn before the scan."""
+    rate = sample("rate", dist.LogNormal(-2.0, 0.3))
+
+    def step(z, y_t):
+        growth = rate * jnp.array([1 - z[1], z[0] - 1])
+        z = sample("z", dist.LogNormal(jnp.log(z) + growth, 0.2).to_event(1))
+        sample("y", dist.Normal(z[0], 1.0), obs=y_t)
+        return z, None
+
+    scan(step, sample("start", dist.LogNormal(jnp.zeros(2), 0.3).to_event(1)), y)
+
+
+def exponential_smoothing(y):
+    """The form of NumPyro's forecasting examples: the carry follows from the data alone."""
+    share = sample("share", dist.Beta(1, 1))
+
+    def step(level, y_t):
+        return level + share * (sample("y", dist.Normal(level, 1.0), obs=y_t) - level), None
+
+    scan(step, 0.0, y)
+
+
 # With the memory of each: None is unbounded.
 ACCEPTED = {
     inside: 1,
@@ -175,6 +212,8 @@ ACCEPTED = {
     factor_loadings: 1,
     summed_factor: 1,
     reparameterised: 1,
+    volatility: 1,
+    predators: 1,
 }
 
 
@@ -233,5 +272,6 @@ REFUSED = {
     "cond": (lambda y: cond(True, lambda _: walk(3), lambda _: walk(3), None), "cond.*jnp.where"),
     "short condition": (_short_condition, "'x'.*Predictive"),
     "subsampling": (_subsampled, "'rows'.*subsample_size"),
+    "smoothing": (exponential_smoothing, "no latent site inside.*NUTS"),
     "no scan": (lambda y: sample("a", dist.Normal()), "no latent site inside"),
 }

@@ -129,12 +129,30 @@ def test_a_hidden_markov_model():
     assert_chain_mean(regimes[..., None] * regimes[..., None, :], expected, precision=0.02)
 
 
-def test_agreement_with_nuts_on_a_carry_of_observed_data():
-    ours = draws_of(scan_models.conditioned, Y)
-    theirs = run(NUTS(scan_models.conditioned), Y, chain_method="vectorized").get_samples(True)
+def with_nuts(name, *marks):
+    return pytest.param(getattr(scan_models, name), id=name, marks=marks)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        with_nuts("conditioned"),
+        with_nuts("plates_masks_and_factors"),
+        *(
+            with_nuts(name, pytest.mark.slow)
+            for name in "shifted_lags summed_factor reparameterised volatility predators".split()
+        ),
+    ],
+)
+def test_agreement_with_nuts(model):
+    options = {"chain_method": "vectorized", "num_warmup": 1000, "num_samples": 3000}
+    ours = draws_of(model, Y, **options)
+    theirs = run(NUTS(model, target_accept_prob=0.95), Y, **options).get_samples(True)
     assert jax.tree.map(np.shape, ours) == jax.tree.map(np.shape, theirs)
-    gaps = np.dstack([ours[name] ** k - theirs[name] ** k for name in ours for k in (1, 2)])
-    assert_chain_mean(gaps, 0.0, precision=0.07)
+    for name, draws in theirs.items():
+        scores = [(a - draws.mean((0, 1))) / draws.std((0, 1)) for a in (ours[name], draws)]
+        assert_chain_mean(scores[0] - scores[1], 0.0, precision=0.06)
+        assert_chain_mean(np.abs(scores[0]) - np.abs(scores[1]), 0.0, precision=0.05)
 
 
 def test_a_state_space_model():
