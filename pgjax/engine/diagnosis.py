@@ -8,11 +8,10 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
-from pgjax.kernels.backward import particle_carries
+from pgjax.kernels.backward import parent_carries
 from pgjax.kernels.forward import impossible_times
 from pgjax.kernels.state import PGState, holding
 from pgjax.laws.validity import argument_is_valid, arguments, parts
-from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget, Phase, Row
@@ -85,10 +84,7 @@ def _audit(model: ModelTarget, system: PGState) -> tuple[_Flags, _Flags]:
         observed = _faults([], steps.observations(steps.advance(carry, row, draw), row))
         return flags | {key: flag & proper for key, flag in observed.items()}
 
-    start = trees.repeat(steps.start, system.ancestors.shape[1])
-    parents = jax.vmap(trees.take)(
-        trees.delay(start, particle_carries(steps, system)), system.ancestors
-    )
+    parents = parent_carries(steps, system)
     head = model.head(lambda name, _: system.theta[name])[0]
     by_particle = jax.vmap(jax.vmap(particle, (0, None, 0)))(parents, steps.rows, system.particles)
     return _faults(list(head.latent.values()), head.observed), by_particle

@@ -42,7 +42,8 @@ class Options(NamedTuple):
             raise TypeError(f"guide must be True or False, not {self.guide!r}.")
         if self.update is not None and not callable(self.update):
             raise TypeError("update must be a function of (key, theta, path, y).")
-        return self
+        size = self.num_particles and int(self.num_particles)
+        return self._replace(num_particles=size, guide=bool(self.guide))
 
 
 def plain_plan(model: ModelTarget, options: Options) -> Plan:
@@ -81,6 +82,8 @@ def guided_plan(
 ) -> Plan:
     if stride > 1 and plain.method != "trace":
         stride = max(stride, bounded_memory(model))
+    elif model.layout.is_panel:
+        stride = 1  # tracing must start afresh with each unit, never inside a block
     size = options.num_particles or GUIDED_PARTICLES
     sweep = Sweep(size, options.resampling or "killing", stride if stride < model.length else 1)
     tries = 0

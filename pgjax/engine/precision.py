@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -34,10 +35,11 @@ def warmed_up(
     if not needs_double:
         with contextlib.suppress(SamplingError):
             run = warm_up(model)
-    if run is not None and single_precision_suffices(model, run.chains):
+    # A resumed run that has gone past its warm-up has passed this test before.
+    if run and (run.iteration != run.warmed_up_at or single_precision_suffices(model, run.chains)):
         yield model, run
         return
-    with _double_precision(model):
+    with double_precision(partial(one_step, model)):
         model = build()
         yield model, warm_up(model)
 
@@ -72,6 +74,14 @@ def _floor(a: np.ndarray) -> np.ndarray:
     return np.minimum(2.0**-24, 1e-4 * np.abs(a))
 
 
+def log_terms_at(model: ModelTarget, chains: Chain) -> np.ndarray:
+    """The terms of the log density at some of the chains, by the function compiled above."""
+    lanes = np.arange(len(_NUDGES)) % trees.length(chains)
+    return np.asarray(_terms(model, *jax.tree.map(lambda a: a[lanes], chains[:2])))[
+        : lanes.max() + 1
+    ]
+
+
 @jax.jit
 def _terms(model: ModelTarget, thetas: Theta, paths: Tree) -> Array:
     def terms(theta: Theta, path: Tree) -> Array:
@@ -81,13 +91,13 @@ def _terms(model: ModelTarget, thetas: Theta, paths: Tree) -> Array:
 
 
 @contextlib.contextmanager
-def _double_precision(model: ModelTarget) -> Iterator[None]:
-    """Scoped 64-bit mode, for a `model` that was built in 32.
+def double_precision(work: Callable[[], Tree]) -> Iterator[None]:
+    """Scoped 64-bit mode, for the model whose functions `work` calls.
 
     While any compiled function holds a NumPy array, JAX reuses its conversion in either precision,
     and then fails to compile. If the model closes over one, the caches are emptied on both sides.
     """
-    forget = _closes_over_numpy(model)
+    forget = not jax.config.read("jax_enable_x64") and _closes_over_numpy(work)
 
     def switch() -> None:
         if forget:
@@ -102,14 +112,15 @@ def _double_precision(model: ModelTarget) -> Iterator[None]:
         switch()
 
 
-def _closes_over_numpy(model: ModelTarget) -> bool:
+def _closes_over_numpy(work: Callable[[], Tree]) -> bool:
     """Whether two traces share a NumPy constant."""
-
-    def everything(theta: Theta, path: Tree) -> Tree:
-        steps = model.at(theta)
-        step = steps.start, trees.take(steps.rows, 0), trees.take(path, 0)
-        return model.log_prior(theta), steps.log_potential(*step)
-
-    arguments = model.layout.blank_theta(), model.blank_path()
-    first, second = (jaxprs.trace(everything, *arguments).constants.values() for _ in range(2))
+    first, second = (jaxprs.trace(work).constants.values() for _ in range(2))
     return any(isinstance(a, np.ndarray) and a is b for a in first for b in second)
+
+
+def one_step(model: ModelTarget) -> Tree:
+    """Calls each of the model's functions, and is meant for tracing."""
+    theta = jax.tree.map(jnp.zeros_like, model.layout.blank_theta())
+    steps = model.at(theta)
+    step = steps.start, trees.take(steps.rows, 0), trees.zeros(model.layout.draw)
+    return model.log_prior(theta), steps.log_potential(*step)

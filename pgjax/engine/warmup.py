@@ -1,6 +1,6 @@
 """Warm-up: find the posterior, choose a plan, and tune it. Nothing adapts afterwards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import jax
@@ -51,17 +51,18 @@ class Warmup:
         ]
         self._moved = np.array(moved, bool)  # which coordinates of z pgjax moves
 
-    def run(self, num_chains: int, given: Theta, report: Callable[[int], object]) -> Run:
-        """The whole warm-up. `report` is told how many iterations each chunk made."""
-        run = self.begin(num_chains, given)
+    def finish(self, run: Run, report: Callable[[int], object]) -> Iterator[Run]:
+        """Yield `run`, and then each window's. `report` is told how many iterations are made."""
+        yield run
         while run.warmed_up_at is None:
-            run = self.window(run, report)
-        return run
+            yield (run := self._window(run, report))
 
-    def begin(self, num_chains: int, given: Theta) -> Run:
-        """Start every chain, near the posterior if a guide can find it."""
+    def begin(self, num_chains: int, given: Sequence[Theta]) -> Run:
+        """Start every chain, near the posterior if a guide can find it. Chains share `given`."""
         searching = self._guidable and len(self._moved) <= planner.MOST_TRIED
-        starts = [self._start(given, i) for i in range(_SEARCHES if searching else 1)]
+        starts = [
+            self._start(given[i % len(given)], i) for i in range(_SEARCHES if searching else 1)
+        ]
         scale = starts[0].prior_scale
         metric = adaptation.first_metric(scale[self._moved], num_chains, tuned=self.length > 0)
         if searching:
@@ -73,13 +74,13 @@ class Warmup:
                 run = Run(self._plain, Tuning(), Chain(draws.theta, draws.path, metric))
                 return self._guided(run, verdict, peaks[0])
         # With several peaks the chains keep their own starts, so that R-hat can show them.
-        starts += [self._start(given, i) for i in range(len(starts), num_chains)]
+        starts += [self._start(given[i % len(given)], i) for i in range(len(starts), num_chains)]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *starts[:num_chains])
         plan = replace(self._plain, records_path=self._guidable and not searching)
         chains = Chain(stacked.theta, stacked.path, metric)
         return Run(plan, Tuning(), chains, warmed_up_at=None if self.length else 0)
 
-    def window(self, run: Run, report: Callable[[int], object]) -> Run:
+    def _window(self, run: Run, report: Callable[[int], object]) -> Run:
         """Run the next window, and learn from it."""
         shares = _METRIC_WINDOWS if run.plan.hamiltonian else _WINDOWS
         share = next(s for s in shares if round(s * self.length) >= run.iteration + 5 or s == 1)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import xarray as xr
 from jax.core import Tracer
 
 from pgjax.numerics.trees import Tree
@@ -15,8 +14,6 @@ from pgjax.numerics.trees import Tree
 
 def as_arrays(data: Any, name: str) -> Tree:
     """A pytree of numeric arrays with a common, positive number of rows. Gaps become NaN."""
-    if isinstance(data, xr.Dataset):
-        data = dict(data.data_vars)
     if isinstance(data, Mapping):
         return {part: as_arrays(column, f"{name}[{part!r}]") for part, column in data.items()}
     if isinstance(data, tuple) and data and all(np.ndim(part) > 0 for part in data):
@@ -41,20 +38,24 @@ def _numeric(data: Any, name: str) -> np.ndarray:
         return array.astype(np.int64) if array.dtype.kind in "iu" else array
     cells = np.asarray(data, object) if array.dtype.kind in "US" else array.astype(object)
     cells[pd.isna(cells)] = np.nan
-    for position, cell in np.ndenumerate(cells):
-        if (
-            array.dtype.kind in "mM"
-            or isinstance(cell, str | bytes)
-            or not hasattr(cell, "__float__")
-        ):
-            raise TypeError(
-                f"{name} holds {array[position]!r} in row {(*position, 0)[0]}, which is not "
-                "a number. Convert the column to numbers, with NaN for gaps and dates in the index."
-            )
+    dated = array.dtype.kind in "mM"
+    wrong = [at for at, cell in np.ndenumerate(cells) if dated or not _is_number(cell)]
+    if wrong:
+        # One word makes text of a whole column, and that word is the row to point to.
+        words = pd.isna(pd.to_numeric([str(cells[at]) for at in wrong], errors="coerce"))
+        at = wrong[int(np.argmax(words))]
+        raise TypeError(
+            f"{name} holds {array[at]!r} in row {(*at, 0)[0]}, which is not a number. Convert the "
+            "column to numbers, with NaN for gaps and dates in the index."
+        )
     return cells.astype(float)
 
 
-def common_length(y: Tree, inputs: Tree) -> int:
+def _is_number(cell: Any) -> bool:
+    return hasattr(cell, "__float__") and not isinstance(cell, str | bytes | np.complexfloating)
+
+
+def common_length(y: Tree, inputs: Tree, where: str) -> int:
     lengths = {
         name + jax.tree_util.keystr(path): len(leaf)
         for name, tree in (("y", y), ("inputs", inputs))
@@ -63,19 +64,12 @@ def common_length(y: Tree, inputs: Tree) -> int:
     if not jax.tree.leaves(y):
         raise ValueError("y is empty. Give at least one series.")
     if len(set(lengths.values())) > 1:
-        raise ValueError(f"The lengths differ: {lengths}. Give each one row for each time.")
+        short = min(lengths, key=lengths.__getitem__)
+        raise ValueError(
+            f"The lengths{where} differ: {lengths}, so {short} lacks row {lengths[short]}. "
+            "Give each one row for each time."
+        )
     return next(iter(lengths.values()))
-
-
-def time_labels(y: Any, length: int) -> Any:
-    """The index of `y` if it has one, else 0, 1, ..."""
-    if isinstance(y, Mapping):
-        y = next(iter(y.values()))
-    if isinstance(y, xr.DataArray):
-        y = y.get_index(y.dims[0]).to_series()
-    if isinstance(y, pd.Series | pd.DataFrame) and not isinstance(y.index, pd.MultiIndex):
-        return y.index.rename("time")
-    return np.arange(length)
 
 
 def concrete_leaves(tree: Tree) -> list[np.ndarray]:
@@ -124,6 +118,6 @@ def needs_double_precision(data: Tree) -> bool:
                 error = np.abs(values.astype(np.float32) - values).max(initial=0)
             steps = np.abs(np.diff(values))
             steps = steps[steps > 1e-12 * np.abs(values[1:])]
-            if error > 1e-3 * (np.mean(steps) if len(steps) else np.inf) or np.isinf(error):
+            if error > 1e-3 * (np.median(steps) if len(steps) else np.inf) or np.isinf(error):
                 return True
     return False

@@ -17,7 +17,13 @@ from pgjax.targets.layout import placeholder
 from pgjax.targets.sites import StepSites
 
 # NumPyro hands these to the body itself, or they do not change its sites.
-_HARMLESS = (handlers.condition, handlers.substitute, handlers.seed, handlers.trace)
+_HARMLESS = (
+    handlers.condition,
+    handlers.substitute,
+    handlers.seed,
+    handlers.trace,
+    handlers.infer_config,
+)
 
 
 class Scan(NamedTuple):

@@ -14,12 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 from jax import Array
 from jax.core import Tracer
 from numpyro import handlers
 
 from pgjax.frontends import slicing
 from pgjax.frontends.interception import Interception, Scan
+from pgjax.frontends.labels import Labels
 from pgjax.numerics import jaxprs
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
@@ -30,14 +32,17 @@ from pgjax.targets.sites import Choose, Sites
 
 
 def scan_target(
-    model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, gaps: bool = False
 ) -> ModelTarget:
-    """Arguments reach the model as they are, since it may compute with them in NumPy."""
+    """Arguments reach the model as they are, since it may compute with them in NumPy.
+
+    With `gaps`, an observed NaN is missing.
+    """
     leaves, structure = jax.tree.flatten((args, kwargs))
     traced = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
     fixed = [_TRACED if isinstance(leaf, Tracer) else leaf for leaf in leaves]
     fingerprints, fixed = zip(*map(_snapshot, fixed), strict=True) if fixed else ((), ())
-    program = _Program(model, structure, fingerprints, fixed)
+    program = _Program(model, structure, fingerprints, fixed, gaps)
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in traced)
     return ModelTarget(traced, _analysed(program, shapes, jnp.result_type(float)))
 
@@ -59,8 +64,10 @@ class _Program:
     structure: Any
     fingerprints: tuple[Any, ...]
     arguments: tuple[Any, ...] = field(compare=False)
+    gaps: bool
     folded: tuple[str, ...] = ()  # observed sites after the scan that depend on it
     dependent: tuple[str, ...] = ()  # deterministic sites after the scan that depend on it
+    labels: Labels | None = field(default=None, compare=False)
     keep_point_masses = False
 
     def bound(self, data: list[Array]) -> functools.partial[Any]:
@@ -71,7 +78,10 @@ class _Program:
             for a in self.arguments
         ]
         args, kwargs = jax.tree.unflatten(self.structure, leaves)
-        return functools.partial(self.model, *args, **kwargs)
+        return functools.partial(self._with_gaps(self.model), *args, **kwargs)
+
+    def _with_gaps(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return handlers.infer_config(function, _presence) if self.gaps else function
 
     def __call__(self, data: list[Array]) -> Recursion:
         with handlers.trace() as head:
@@ -85,7 +95,7 @@ class _Program:
 
         def step(carry: Tree, row: tuple[Array, Tree]) -> tuple[Tree, Tree]:
             with handlers.trace() as sites:
-                carry, outputs = scan.body(carry, row)
+                carry, outputs = self._with_gaps(scan.body)(carry, row)
             for name in self.folded:
                 assert tail is not None
                 numpyro.factor(name, tail.share(name, outputs, row[0]))
@@ -93,9 +103,9 @@ class _Program:
 
         return Recursion(scan.rows, step, scan.start)
 
-    def given(self, data: list[Array]) -> tuple[Tree, Tree]:
+    def given(self, data: list[Array]) -> dict[str, Tree]:
         y, inputs, *_ = *self.bound(data).args, None, None
-        return y, inputs
+        return {"y": y, "inputs": inputs}
 
     def hides_point_masses(self, data: Tree) -> bool:
         return False
@@ -109,7 +119,14 @@ class _Program:
         return {name: jnp.asarray(sites[name]["value"]) for name in self.dependent}
 
     def describe_time(self, index: int) -> str:
-        return f"step {index} of the scan"
+        return (
+            self.labels.describe(index, "step") if self.labels else f"step {index}"
+        ) + " of the scan"
+
+
+def _presence(site: dict[str, Any]) -> dict[str, Array]:
+    observed = site.get("value") is not None and not isinstance(site["fn"], dist.Unit)
+    return {"present": ~jnp.isnan(site["value"])} if observed else {}
 
 
 def _reported(sites: dict[str, Any]) -> Theta:

@@ -17,9 +17,10 @@ from pgjax.engine.planner import Options
 from pgjax.engine.precision import single_precision_suffices
 from pgjax.engine.warmup import Warmup
 from pgjax.frontends import data
+from pgjax.frontends.functions import STATE
+from pgjax.frontends.problem import pose
 from pgjax.frontends.scan_model import scan_target
-from pgjax.frontends.state_space import STATE, StateSpaceModel, conditioned, read_data
-from pgjax.inference.result import named
+from pgjax.frontends.state_space import StateSpaceModel
 from pgjax.kernels.gibbs import Update
 from pgjax.laws.coordinates import support_chart
 from pgjax.laws.validity import Law
@@ -121,9 +122,9 @@ class ParticleGibbs(MCMCKernel):
                 [a for a in jax.tree.leaves((args, kwargs)) if getattr(a, "ndim", 0)]
             )
             return scan_target(self._function, args, kwargs)
-        arrays = (lambda y, inputs=None: read_data(self._model, y, inputs))(*args, **kwargs)  # pyright: ignore[reportArgumentType]
-        data.check_precision(arrays)
-        return conditioned(self._model, arrays, keep_point_masses=False)
+        problem = pose(self._model, *args, **kwargs)
+        data.check_precision(problem.observed[:2])
+        return problem.build()
 
 
 class _Hashed:
@@ -144,7 +145,7 @@ class _Hashed:
 def _pilot(hashed: _Hashed, options: Options, num_warmup: int, precision: Any) -> Run:
     """`MCMC` calls `init` for each chain, and all must get one plan: hence a fixed key."""
     warmup = Warmup(jax.random.key(0), hashed.target, options, num_warmup, may_end_early=True)
-    run = warmup.run(_PILOT_CHAINS, {}, lambda _: None)
+    *_, run = warmup.finish(warmup.begin(_PILOT_CHAINS, [{}]), lambda _: None)
     if precision == jnp.float32 and not single_precision_suffices(hashed.target, run.chains):
         raise ValueError(
             "This model's log density is not accurate in 32-bit floats. Call "
@@ -227,4 +228,4 @@ def _latent_sites(target: ModelTarget, chain: Chain) -> Theta:
 def _all_sites(target: ModelTarget, z: Theta) -> Theta:
     theta = {name: z[name] for name in target.layout.parameters}
     posterior, states = target.outputs(theta, target.layout.path_from_sites(z))
-    return posterior | named(states, STATE)
+    return posterior | trees.named(states, STATE)

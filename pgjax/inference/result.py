@@ -1,15 +1,15 @@
 """A fit as a `DataTree` in the layout that ArviZ reads."""
 
-from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 import xarray as xr
 
-from pgjax.engine.chunks import Draw, Run
-from pgjax.frontends.state_space import OBSERVATION, STATE
-from pgjax.numerics.trees import Tree
+from pgjax.engine.chunks import Run
+from pgjax.frontends.problem import Problem
+from pgjax.inference.datasets import data_groups, dataset, tree
+from pgjax.inference.health import Mixing, examine
+from pgjax.inference.store import Arrays, Store, Tally
 
 
 def choices(run: Run) -> dict[str, Any]:
@@ -39,44 +39,47 @@ def choices(run: Run) -> dict[str, Any]:
     }
 
 
-def as_tree(
-    draws: Draw, update_rate: np.ndarray, y: Tree, times: Any, attrs: dict[str, Any]
-) -> xr.DataTree:
-    """`draws` has leading axes (chain, draw). `times` labels `y`, whose last rows have states."""
-    num_chains, num_draws = draws.stats["lp"].shape
-    each = {"chain": np.arange(num_chains), "draw": np.arange(num_draws)}
-    length = update_rate.shape[1]
-    over_time = each | {"time": times[-length:] if length <= len(times) else np.arange(length)}
-    stats = _variables(draws.stats, each) | {"update_rate": (("chain", "time"), update_rate)}
-    groups = {
-        "posterior": _dataset(_variables(draws.theta, each), each, attrs),
-        "states": _dataset(_variables(named(draws.states, STATE), over_time), over_time, {}),
-        "sample_stats": _dataset(stats, over_time, attrs),
-        "observed_data": _dataset(_variables(named(y, OBSERVATION), ["time"]), {"time": times}, {}),
+def as_tree(store: Store, problem: Problem) -> xr.DataTree:
+    """The draws so far, with their data and diagnostics."""
+    keep, tally, labels = store.keep, store.tally, problem.labels
+    groups, sweeps = store.between(0, tally.draws), tally.draws * keep.thinning
+    rate = np.minimum(tally.changes / max(sweeps, 1), 1)
+    health = examine(groups, rate, sweeps, labels, tally.run.plan)
+    complete = tally.draws == keep.num_draws
+    attrs = choices(tally.run) | {
+        "complete": int(complete),
+        "converged": int(complete and health.converged),
+        "problems": " ".join(health.problems),
     }
-    return xr.DataTree(xr.Dataset(attrs=attrs), {k: xr.DataTree(v) for k, v in groups.items()})
+    chains = {"chain": np.arange(keep.num_chains)}
+    each = chains | {"draw": np.arange(tally.draws)}
+    stats = dataset({"update_rate": rate}, chains, labels).assign(
+        {name: (tuple(each), array) for name, array in groups["stats"].items()}
+        | _diagnostics("", "parameter", health.parameters)
+        | _diagnostics("state_", "state", health.states)
+        | each
+    )
+    made = {"posterior": dataset(groups["posterior"], each).assign_attrs(attrs)}
+    if keep.spacing:
+        kept = chains | {"draw": each["draw"][:: keep.spacing]}
+        made["states"] = dataset(groups["states"], kept, labels)
+    if tally.means:
+        made["state_summary"] = dataset(_pooled(tally), {"statistic": ["mean", "sd"]}, labels)
+    made["sample_stats"] = stats.assign_attrs(attrs)
+    return tree(made | data_groups(problem.observed), attrs)
 
 
-def named(tree: Tree, default: str) -> dict[str, Any]:
-    """The leaves of `tree` by name."""
-    has_names = isinstance(tree, Mapping) or hasattr(tree, "_fields")
-    whole = tree if has_names else {default: tree}
-    leaves = jax.tree.leaves_with_path(whole)
-    return {jax.tree_util.keystr(path, simple=True, separator="_"): leaf for path, leaf in leaves}
+def _diagnostics(prefix: str, dimension: str, mixing: Mixing) -> dict[str, Any]:
+    return {
+        dimension: np.array(mixing.names, str),
+        f"{prefix}ess": (dimension, mixing.ess),
+        f"{prefix}r_hat": (dimension, mixing.r_hat),
+    }
 
 
-def _variables(arrays: Mapping[str, Any], leading: Any) -> dict[str, Any]:
-    variables = {}
-    for given, array in arrays.items():
-        # A `DataTree` allows neither a slash in a name nor the name of a dimension.
-        name = f"{given}_" if given in leading else str(given).replace("/", ".")
-        trailing = (f"{name}_dim_{i}" for i in range(array.ndim - len(leading)))
-        variables[name] = (*leading, *trailing), np.asarray(array)
-    return variables
-
-
-def _dataset(
-    variables: dict[str, Any], coords: dict[str, Any], attrs: dict[str, Any]
-) -> xr.Dataset:
-    sizes = {dim: n for dims, a in variables.values() for dim, n in zip(dims, a.shape, strict=True)}
-    return xr.Dataset(variables, {dim: np.arange(n) for dim, n in sizes.items()} | coords, attrs)
+def _pooled(tally: Tally) -> Arrays:
+    """The mean and standard deviation over all chains."""
+    return {
+        name: np.stack([m.mean(0), np.sqrt(tally.squares[name].mean(0) / tally.draws + m.var(0))])
+        for name, m in tally.means.items()
+    }

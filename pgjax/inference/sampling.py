@@ -1,38 +1,37 @@
 """`sample`: from a model and a series to joint draws of parameters and path."""
 
-import functools
+import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import xarray as xr
 from jax import Array
 from tqdm.auto import tqdm
 
-from pgjax.engine.chunks import Batch, Draw, Run, advance
+from pgjax.engine.chunks import Batch, Run, advance
 from pgjax.engine.diagnosis import SamplingError, explain
 from pgjax.engine.planner import Options
 from pgjax.engine.precision import warmed_up
 from pgjax.engine.warmup import Warmup, chain_key
-from pgjax.frontends import data
-from pgjax.frontends.scan_model import scan_target
-from pgjax.frontends.state_space import StateSpaceModel, conditioned, read_data
-from pgjax.inference.health import warn_if_unmixed
-from pgjax.inference.result import as_tree, choices
+from pgjax.frontends.problem import Model, Problem, pose
+from pgjax.inference.checkpoint import Checkpoint, digest
+from pgjax.inference.health import MixingWarning
+from pgjax.inference.result import as_tree
+from pgjax.inference.starts import starting_values
+from pgjax.inference.store import Keep, Store, Tally, check_room, path_spacing
+from pgjax.inference.summary import print_summary
 from pgjax.kernels.gibbs import Update
-from pgjax.kernels.options import check_count
-from pgjax.numerics import trees
-from pgjax.numerics.trees import Tree
+from pgjax.kernels.options import check_count, check_key
 from pgjax.targets.model import ModelTarget
 
-_DEFAULT_WARMUP = 1000
+_WARMUP, _WARMUP_FROM_A_FIT = 1000, 300
 
 
 def sample(
     key: Array,
-    model: StateSpaceModel | Callable[..., Any],
+    model: Model,
     y: Any,
     *,
     inputs: Any = None,
@@ -45,8 +44,11 @@ def sample(
     guide: bool = True,
     update: Update | None = None,
     init: Any = None,
+    panel: bool = False,
     thinning: int = 1,
+    keep_paths: int | str = "all",
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> xr.DataTree:
     """Draw from the joint posterior of the parameters and the hidden path.
 
@@ -66,97 +68,123 @@ def sample(
         guide: whether to derive a look-ahead proposal, and keep it if it helps.
         update: `update(key, theta, path, y)` returns exact draws of some parameters given the
             rest. pgjax moves the others.
-        init: starting values for some or all parameters, on their own scale.
+        init: starting values for some or all parameters, on their own scale, or an earlier fit,
+            which cuts the default warm-up to 300.
+        panel: whether `y` and `inputs` hold many series, which share θ.
         thinning: keep one iteration in this many.
-        progress: whether to show a progress bar.
+        keep_paths: "all"; an integer k, for the path of every k-th draw; or "summary", for none.
+            Unless all are kept, the group `state_summary` has the mean and SD over all.
+        progress: whether to show a progress bar, and print a summary at the end.
+        checkpoint: a folder to save the run in. The same call resumes it, and one with a larger
+            `num_samples` extends it.
 
     Returns:
         The groups `posterior`, `states`, `sample_stats` and `observed_data`. The attributes
-        record the choices made.
+        record the choices made. After Ctrl-C, the draws so far, with `complete` set to 0.
 
     Raises:
         SamplingError: if no start is found, or a sweep is unavailable after warm-up.
+        MemoryError: at once, if the draws would not fit.
     """
     options = Options(num_particles, method, resampling, guide, update).checked()
-    length = _DEFAULT_WARMUP if num_warmup is None else num_warmup
-    _check_call(key, model, num_chains, length, num_samples, thinning)
-    build, observed, needs_double = _front_end(model, y, inputs)
-    times = data.time_labels(y, trees.length(observed))
-    describe = functools.partial(as_tree, y=observed, times=times)
-    count = num_samples // thinning * thinning
+    length = _WARMUP_FROM_A_FIT if isinstance(init, xr.DataTree) else _WARMUP
+    length = length if num_warmup is None else num_warmup
+    check_key(key)
+    check_count("num_chains", num_chains, 1)
+    check_count("num_warmup", length, 0)
+    check_count("thinning", thinning, 1)
+    check_count("num_samples", num_samples, thinning)
+    counts = map(int, (num_chains, num_samples // thinning, thinning, path_spacing(keep_paths)))
+    keep, problem = Keep(*counts), pose(model, y, inputs, panel)
+    double, first = problem.needs_double, problem.build()
+    check_room(first, problem.labels, keep, 8 if double or jax.config.read("jax_enable_x64") else 4)
+    given = starting_values(init, first.layout, num_chains)
+    saved = None
+    if checkpoint is not None:
+        saved = Checkpoint(checkpoint, _identity(key, problem, options, keep, num_warmup, given))
+        double |= saved.is_double
 
     with tqdm(total=length, disable=not progress) as bar:
 
         def warm_up(target: ModelTarget) -> Run:
             bar.reset()
             bar.set_description("warm-up")
-            given = target.layout.checked_parameters({} if init is None else init, "init")
-            warmup = Warmup(key, target, options, length, may_end_early=num_warmup is None)
-            return warmup.run(num_chains, given, bar.update)
+            warmup = Warmup(key, target, options, int(length), may_end_early=num_warmup is None)
+            run = saved and saved.run(target, update)
+            if run is None:
+                starts = [target.layout.checked_parameters(theta, "init") for theta in given]
+                run = warmup.begin(keep.num_chains, starts)
+            bar.update(min(run.iteration, length))
+            for run in warmup.finish(run, bar.update):  # noqa: B020
+                if saved:
+                    saved.save(target, Store(keep, Tally(run)))
+            return run
 
-        with warmed_up(build, warm_up, needs_double) as (target, run):
-            bar.reset(total=count)
+        with warmed_up(problem.build, warm_up, double) as (target, run):
+            bar.reset(total=keep.num_draws * keep.thinning)
             bar.set_description("sampling")
-            fit = _draw(chain_key(key), target, run, count, thinning, bar.update, describe)
-    warn_if_unmixed(fit)
+            store = Store(keep, Tally(run))
+            failure = _draw(chain_key(key), target, store, saved, bar.update)
+    fit = as_tree(store, problem)
+    if failure:
+        raise SamplingError(failure, fit)
+    if progress:
+        print_summary(fit)
+    if not fit.attrs["complete"]:
+        made = f"{store.tally.draws} of {keep.num_draws}"
+        warnings.warn(f"Interrupted: the result is incomplete, with {made} draws.", stacklevel=2)
+    if fit.attrs["problems"]:
+        warnings.warn(fit.attrs["problems"], MixingWarning, stacklevel=2)
     return fit
 
 
-def _check_call(
-    key: Any, model: Any, chains: int, warmup: int, samples: int, thinning: int
-) -> None:
-    if not isinstance(key, jax.Array | np.ndarray) or jax.random.key_data(key).ndim != 1:
-        raise TypeError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}.")
-    if not (isinstance(model, StateSpaceModel) or callable(model)):
-        raise TypeError(f"model must be a StateSpaceModel or a NumPyro model, not {model!r}.")
-    check_count("num_chains", chains, 1)
-    check_count("num_warmup", warmup, 0)
-    check_count("thinning", thinning, 1)
-    check_count("num_samples", samples, thinning)
-
-
-def _front_end(model: Any, y: Any, inputs: Any) -> tuple[Callable[[], ModelTarget], Tree, bool]:
-    """A maker of the target in the current precision, the series, and if it needs 64 bits."""
-    if isinstance(model, StateSpaceModel):
-        arrays = read_data(model, y, inputs)
-        build = functools.partial(conditioned, model, arrays, keep_point_masses=False)
-    else:
-        given = {"y": y} if inputs is None else {"y": y, "inputs": inputs}
-        arrays = tuple(data.as_arrays(value, name) for name, value in given.items())
-
-        def build() -> ModelTarget:
-            return scan_target(model, jax.tree.map(jnp.asarray, arrays), {})
-
-    return build, arrays[0], data.needs_double_precision(arrays)
+def _identity(
+    key: Array, problem: Problem, options: Options, keep: Keep, num_warmup: Any, given: Any
+) -> dict[str, Any]:
+    """All that decides the draws, other than the model."""
+    y, inputs, labels = problem.observed
+    return options._asdict() | {
+        "update": options.update is not None,
+        "key": digest(jax.random.key_data(key)),
+        "data": digest({"y": y, "inputs": inputs, "lengths": labels.lengths}),
+        "init": digest(given),
+        "num_warmup": None if num_warmup is None else int(num_warmup),
+        "num_chains": keep.num_chains,
+        "thinning": keep.thinning,
+        "keep_paths": keep.spacing,
+        "jax_enable_x64": jax.config.read("jax_enable_x64"),
+    }
 
 
 def _draw(
     key: Array,
     target: ModelTarget,
-    run: Run,
-    count: int,
-    thinning: int,
+    store: Store,
+    saved: Checkpoint | None,
     report: Callable[[int], Any],
-    describe: Callable[..., xr.DataTree],
-) -> xr.DataTree:
-    store: Draw | None = None
-    done, changes = 0, 0
-    for run, batch in advance(key, target, run, count, thinning=thinning, adapt=False):  # noqa: B020
-        if store is None:
-            shape = len(batch.done), count // thinning
-            store = jax.tree.map(lambda a, s=shape: np.empty(s + a.shape[2:], a.dtype), batch.draws)
-        made = int(batch.done.min())
-        rows = slice(done // thinning, (done + made) // thinning)
-        for kept, new in zip(jax.tree.leaves(store), jax.tree.leaves(batch.draws), strict=True):
-            kept[:, rows] = new[:, : rows.stop - rows.start]
-        done, changes = done + made, changes + batch.changes
-        report(made)
-        if batch.failures.any():
-            so_far = jax.tree.map(lambda a, rows=rows: a[:, : rows.stop], store)
-            rate = np.minimum(changes / max(done, 1), 1)
-            draws = describe(so_far, rate, attrs=choices(run) | {"complete": 0})
-            raise SamplingError(_failure(target, run, batch, done), draws)
-    return describe(store, changes / done, attrs=choices(run) | {"complete": 1})
+) -> str | None:
+    """Fill `store`, as far as Ctrl-C allows. If a sweep is unavailable, stop and say why."""
+    if saved:
+        saved.restore(store)
+    thinning, done = store.keep.thinning, store.tally.draws
+    report(done * thinning)
+    count = (store.keep.num_draws - done) * thinning
+    chunks = advance(key, target, store.tally.run, count, thinning=thinning, adapt=False)
+    try:
+        for run, batch in chunks:
+            done = store.tally.draws * thinning + int(batch.done.min())
+            store.add(run, batch)
+            if batch.failures.any():
+                return _failure(target, run, batch, done)
+            report(int(batch.done.min()))
+            if saved:
+                saved.save(target, store)
+    except KeyboardInterrupt:
+        if not store.tally.draws:
+            raise
+    if saved:
+        saved.save(target, store, now=True)
+    return None
 
 
 def _failure(target: ModelTarget, run: Run, batch: Batch, iteration: int) -> str:

@@ -81,3 +81,9 @@ def particle_carries(steps: Steps, state: PGState) -> Tree:
 
     start = trees.repeat(steps.start, state.log_weights.shape[1])
     return scan(step, start, (steps.rows, state.particles, state.ancestors))[1]
+
+
+def parent_carries(steps: Steps, state: PGState) -> Tree:
+    """The carry that each particle was drawn from, with leading axes (T, N)."""
+    start = trees.repeat(steps.start, state.ancestors.shape[1])
+    return jax.vmap(trees.take)(trees.delay(start, particle_carries(steps, state)), state.ancestors)

@@ -11,7 +11,7 @@ from jax import Array
 from pgjax.kernels.lookahead import bounded_memory, draw_parent, steps_ahead
 from pgjax.kernels.options import check_choice
 from pgjax.kernels.resampling import SCHEMES
-from pgjax.kernels.state import PGState, with_failures
+from pgjax.kernels.state import PGState, holding, with_failures
 from pgjax.numerics import trees
 from pgjax.numerics.categorical import Weights, weights_from
 from pgjax.numerics.loops import scan
@@ -67,6 +67,16 @@ def conditional_filter(
     return with_failures(system, failed)
 
 
+def free_filter(
+    key: Array, target: FeynmanKac, theta: Theta, num_particles: int, resampling: str
+) -> tuple[PGState, Array]:
+    """`run_filter` without a reference, and the status that follows."""
+    lineage = jnp.zeros(target.length, jnp.int32)
+    blank = holding(theta, target.model.blank_path(), lineage, num_particles)
+    system, log_totals = run_filter(key, target.at(theta), blank, resampling, conditional=False)
+    return with_failures(system, ~jnp.isfinite(log_totals)), log_totals
+
+
 def run_filter(
     key: Array, steps: Steps, state: PGState, resampling: str, *, conditional: bool, memory: int = 0
 ) -> tuple[PGState, Array]:
@@ -88,6 +98,7 @@ def run_filter(
         "reference": state.path,
         "slot": state.lineage,
         "parent": trees.roll(state.lineage, 1),
+        "restarts": steps.restarts,
         "ahead": steps_ahead(steps, 0, memory),
         "future": [trees.roll(state.path, -lead) for lead in range(memory)],
         "randomness": randomness(Source(key), (length,)) if in_advance else None,
@@ -104,6 +115,9 @@ def run_filter(
         elif memory:
             future = now["ahead"], now["future"]
             parent, has_parent = draw_parent(steps, carries, weights.log, *future, parent_uniforms)
+        elif steps.restarts is not None:
+            # Pinned across a panel's units, the reference would freeze all but the last ones.
+            parent = jnp.where(now["restarts"], weights.draw(parent_uniforms[0]), now["parent"])
         else:
             parent = now["parent"]
         others = scheme.others(uniforms, weights, now["slot"], parent)

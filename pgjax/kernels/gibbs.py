@@ -13,10 +13,10 @@ from jax import Array, lax
 from jax.core import Tracer
 
 from pgjax.kernels.backward import simulate_backward, trace_step
-from pgjax.kernels.forward import checked, conditional_filter, impossible_times, run_filter
+from pgjax.kernels.forward import checked, conditional_filter, free_filter, impossible_times
 from pgjax.kernels.lookahead import bounded_memory
 from pgjax.kernels.options import METHODS, check_choice, check_system_size
-from pgjax.kernels.state import PGState, Status, holding, with_failures
+from pgjax.kernels.state import PGState, Status, holding
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
@@ -78,13 +78,9 @@ def _search(key: Array, target: FeynmanKac, theta: Theta, size: int) -> tuple[Tr
 def filtered(key: Array, target: FeynmanKac, theta: Theta, num_particles: int) -> PGState:
     """Run the unconditional filter, and trace one path from it."""
     filter_key, path_key = jax.random.split(key)
-    blank = holding(
-        theta, target.model.blank_path(), jnp.zeros(target.length, jnp.int32), num_particles
+    return trace_step(
+        path_key, free_filter(filter_key, target, theta, num_particles, "multinomial")[0]
     )
-    system, log_totals = run_filter(
-        filter_key, target.at(theta), blank, "multinomial", conditional=False
-    )
-    return trace_step(path_key, with_failures(system, ~jnp.isfinite(log_totals)))
 
 
 @partial(jax.jit, static_argnames=("update", "method", "resampling"))
@@ -144,10 +140,12 @@ def renew_path(
 def run_update(key: Array, target: FeynmanKac, update: Update, theta: Theta, path: Tree) -> Theta:
     """Call a user's update, and check what it returns."""
     model = target.model
-    y, inputs = model.program.given(model.data)
+    given = model.program.given(model.data)
     if model.program.hides_point_masses(model.data):
         path = model.at(theta).reports(path)
-    extra = {"inputs": inputs} if "inputs" in inspect.signature(update).parameters else {}
+    extra = {
+        name: given[name] for name in [*inspect.signature(update).parameters][4:] if name in given
+    }
     with numpyro.validation_enabled(False):
-        values = update(key, model.completed(theta, fixed=True), path, y, **extra)
+        values = update(key, model.completed(theta, fixed=True), path, given["y"], **extra)
     return model.layout.checked_parameters(values, "The result of update")

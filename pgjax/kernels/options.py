@@ -4,6 +4,9 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+import jax
+import numpy as np
+
 METHODS = ("backward", "ancestor", "trace")
 LARGEST_SYSTEM = 2**30  # T·N: noise is counted, and slots indexed, in 32 bits
 
@@ -20,6 +23,11 @@ def check_count(name: str, value: Any, least: int) -> None:
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
+
+
+def check_key(key: Any) -> None:
+    if not isinstance(key, jax.Array | np.ndarray) or jax.random.key_data(key).ndim != 1:
+        raise TypeError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}.")
 
 
 def check_system_size(num_particles: Any, length: int) -> None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
+from pgjax.laws import counts
 from pgjax.laws.validity import Law, argument_is_valid, arguments, core
 from pgjax.numerics import linalg, trees
 from pgjax.numerics.categorical import cumulate
@@ -23,6 +24,12 @@ _BY_QUANTILE = (
     dist.Gumbel,
     dist.HalfNormal,
     dist.HalfCauchy,
+)
+_GAMMA_MIXTURES = (
+    dist.GammaPoisson,
+    dist.NegativeBinomial2,
+    dist.NegativeBinomialProbs,
+    dist.NegativeBinomialLogits,
 )
 
 
@@ -60,6 +67,12 @@ class Sampler:
     def demand(self) -> Demand:
         return Demand(self._normal.used, self._uniform.used, self._keys_used)
 
+    @classmethod
+    def draw(cls, key: Array, law: Law) -> Array:
+        """One draw, with noise of its own."""
+        (measure := cls())(law)
+        return cls(measure.demand.supply(Source(key), ()))(law)
+
     def __call__(self, law: Law) -> Array:
         return self._draw(core(law), law.shape())
 
@@ -84,6 +97,15 @@ class Sampler:
             for transform in law.transforms:
                 value = transform(value)
             return value
+        if kind is dist.Poisson:
+            return counts.poisson(self.key(), jnp.broadcast_to(law.rate, shape))
+        if kind in (dist.BinomialProbs, dist.BinomialLogits):
+            chance = jnp.broadcast_to(jnp.asarray(law.probs, float), shape)
+            failure = 1 - chance if kind is dist.BinomialProbs else jax.nn.sigmoid(-law.logits)
+            return counts.binomial(self.key(), law.total_count, chance, failure)
+        if kind in _GAMMA_MIXTURES:
+            rate = self._draw(dist.Gamma(law.concentration, law.rate, validate_args=False), shape)
+            return counts.poisson(self.key(), rate)
         batch = shape[: len(shape) - law.event_dim]
         return _with_valid_arguments(law).expand(batch).sample(self.key())
 

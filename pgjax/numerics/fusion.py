@@ -1,47 +1,55 @@
-"""Compiling a whole loop into one CPU kernel, so that its operations are not dispatched singly."""
+"""Compiling a whole loop into one CPU kernel, so that its operations are not dispatched singly.
 
+What a kernel can hold depends on the platform and on sizes, which `vmap` changes. So the request
+is a primitive of its own, and is decided when it is lowered.
+"""
+
+import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import __version_info__, lax
-from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
+from jax.interpreters import batching, mlir, partial_eval
 
 from pgjax.numerics import jaxprs
 from pgjax.numerics.trees import Tree
 
 # What XLA can put in such a kernel. Sorts, scatters and LAPACK calls are not among them.
 _FUSIBLE = (jaxprs.CHEAP | jaxprs.ELEMENTWISE).union(
-    """complex cond cumsum custom_vmap_call dot_general imag random_bits
-    random_fold_in random_seed random_split random_unwrap random_wrap real scan
-    while xla_metadata_value""".split()
+    """complex cond cumsum dot_general imag one_kernel random_bits random_fold_in random_seed
+    random_split random_unwrap random_wrap real scan while""".split()
 )
 _OLD_COMPILER = __version_info__ < (0, 12)
 _OLD_LIBRARY_SIZE = 4096  # from which the old compiler hands a reduction to a library
+_LARGE = 1 << 18  # bytes that an operation touches, from which the new one runs it in parallel
+
+
+def cores() -> int:
+    """How many this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def one_kernel(function: Callable[..., Tree], *args: Tree) -> Tree:
-    """`function(*args)`, as one kernel if it is on a CPU and can be. Not for reverse-mode use."""
-    if jax.default_backend() != "cpu":
-        return function(*args)
+    """`function(*args)`, as one kernel if it is on a CPU and can be. It has no derivative.
+
+    If `function` is a scan, the kernel is that loop alone.
+    """
     graph = jaxprs.trace(function, *args)
     given = graph.bound(*args)
+    if any(equation.effects for equation in graph.equations):
+        return graph.result(jaxprs.run(graph.equations, given))
     names = [v for v in jaxprs.used_by(graph.equations, graph.outputs) if v in given]
 
-    def call(operands: list[Any]) -> list[Any]:
+    def call(*operands: Any) -> list[Any]:
         values = jaxprs.run(graph.equations, dict(zip(names, operands, strict=True)))
         return [jaxprs.read(values, atom) for atom in graph.outputs]
 
-    operands = [jnp.asarray(given[v]) for v in names]
-    if not _fusible(graph.equations):
-        results = call(operands)
-    elif _OLD_COMPILER:
-        results = _guarded(call)(operands)
-    else:
-        results = _marked(jax.jit(call)(operands))
+    results = _bind(call, [jnp.asarray(given[v]) for v in names])
     return jax.tree.unflatten(jax.tree.structure(graph.shapes), results)
 
 
@@ -52,8 +60,55 @@ def stored(tree: Tree) -> Tree:
     return jax.tree.map(lax.optimization_barrier, tree)
 
 
-def _marked(results: Tree) -> Tree:
-    return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+def _bind(call: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
+    closed = jax.make_jaxpr(call)(*operands)
+    return _one_kernel.bind(*operands, jaxpr=closed)
+
+
+def _plain(*operands: Any, jaxpr: Any) -> list[Any]:
+    return jaxpr_as_fun(jaxpr)(*operands)
+
+
+def _batched(operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any) -> tuple[Any, Any]:
+    """A scan's stacked results keep time as their first axis, as they do without a kernel."""
+    stacked = {v for e in jaxpr.eqns if _is_scan(e) for v in _stacked(e.outvars, e, "out_avals")}
+    out_axes = [int(not stacked.isdisjoint(jaxprs.variables([v]))) for v in jaxpr.jaxpr.outvars]
+    return _bind(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes), out_axes), operands), out_axes
+
+
+def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """Without the results that are not `used`. JAX 0.12 passes one more argument than 0.10."""
+    equation = next(arg for arg in rest if isinstance(arg, JaxprEqn))
+    if not any(used):
+        return [False] * len(equation.invars), None
+    closed = equation.params["jaxpr"]
+    jaxpr, needed = partial_eval.dce_jaxpr(closed.jaxpr, used)
+    return needed, equation.replace(
+        invars=[v for v, kept in zip(equation.invars, needed, strict=True) if kept],
+        outvars=[v for v, kept in zip(equation.outvars, used, strict=True) if kept],
+        params={"jaxpr": type(closed)(jaxpr, closed.consts)},
+    )
+
+
+def _on_cpu(*operands: Any, jaxpr: Any) -> list[Any]:
+    if not _fusible(jaxpr.eqns):
+        return _plain(*operands, jaxpr=jaxpr)
+    if not any(map(_is_scan, jaxpr.eqns)):
+        return _kernel(jaxpr_as_fun(jaxpr), operands)
+    inner = jaxpr.jaxpr
+    given = dict(zip([*inner.constvars, *inner.invars], [*jaxpr.consts, *operands], strict=True))
+    values = jaxprs.run(jaxpr.eqns, given, _fused_scan)
+    return [jaxprs.read(values, atom) for atom in inner.outvars]
+
+
+_one_kernel = Primitive("one_kernel")
+_one_kernel.multiple_results = True
+_one_kernel.def_impl(_plain)
+_one_kernel.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
+batching.primitive_batchers[_one_kernel] = _batched
+partial_eval.dce_rules[_one_kernel] = _pruned
+mlir.register_lowering(_one_kernel, mlir.lower_fun(_plain))
+mlir.register_lowering(_one_kernel, mlir.lower_fun(_on_cpu), platform="cpu")
 
 
 def _fusible(equations: Sequence[JaxprEqn]) -> bool:
@@ -61,28 +116,73 @@ def _fusible(equations: Sequence[JaxprEqn]) -> bool:
         name = equation.primitive.name
         if _OLD_COMPILER and (name.startswith("reduce_") or name in ("dot_general", "cumsum")):
             return name != "dot_general" and jaxprs.largest(equation.invars) < _OLD_LIBRARY_SIZE
-        return name in _FUSIBLE and not equation.effects
+        return name in _FUSIBLE
 
     return all(map(fits, jaxprs.nested(equations)))
 
 
-def _guarded(call: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], list[Any]]:
-    """Work around two faults of the compiler before JAX 0.12.
+def _kernel(call: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
+    mark: Any = partial(set_xla_metadata, xla_cpu_small_call="true", inlineable="false")
+    if not _OLD_COMPILER:
+        return mark(jax.jit(call)(*operands))
+    # It aborts the process if a kernel has a parameter that it optimised away, so each operand is
+    # hidden on the way in and handed back on the way out.
+    keeping = jax.jit(lambda operands: (call(*operands), lax.optimization_barrier(operands)))
+    return lax.optimization_barrier(mark(keeping(lax.optimization_barrier(operands))))[0]
 
-    It aborts the process if a kernel has a parameter that it optimised away, so each operand is
-    hidden on the way in and handed back on the way out. And it cannot compile a kernel that holds
-    a library call, which depends on sizes, so `vmap` makes the decision again.
+
+def _is_scan(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "scan"
+
+
+def _stacked(atoms: Sequence[Any], scan: JaxprEqn, side: str) -> list[Any]:
+    """Those of a scan's operands or results that have an axis of time."""
+    rows = getattr(scan.params["jaxpr"], side)
+    return [atom for atom, row in zip(atoms, rows, strict=True) if atom.aval.ndim > row.ndim]
+
+
+def _bytes(array: Any) -> int:
+    return array.size * array.dtype.itemsize
+
+
+def _fused_scan(scan: JaxprEqn, values: jaxprs.Environment) -> list[Any] | None:
+    if not _is_scan(scan):
+        return None
+    operands = [jnp.asarray(jaxprs.read(values, atom)) for atom in scan.invars]
+    read = [_bytes(atom.aval) for atom in _stacked(scan.invars, scan, "in_avals")]
+    written = [_bytes(atom.aval) for atom in _stacked(scan.outvars, scan, "out_avals")]
+    if not _OLD_COMPILER and cores() > 1 and sum(read) + 2 * max(written, default=0) >= _LARGE:
+        return _kernel(partial(_scan_apart, scan, len(read), len(written)), operands)
+    return _kernel(lambda *operands: jaxprs.apply(scan, operands), operands)
+
+
+def _scan_apart(scan: JaxprEqn, reads: int, writes: int, *operands: Any) -> list[Any]:
+    """The same scan, with each access to a long array in a call of its own.
+
+    With several cores, XLA declines to fuse a loop in which two independent operations touch large
+    arrays, and the loop is then several times slower. It does not look inside calls.
     """
+    length, step = scan.params["length"], jaxpr_as_fun(scan.params["jaxpr"])
+    carried, first_row = len(scan.outvars) - writes, len(operands) - reads
+    constants, rows = operands[: first_row - carried], operands[first_row:]
 
-    @custom_vmap
-    def guarded(operands: list[Any]) -> list[Any]:
-        keeping = jax.jit(lambda operands: (call(operands), lax.optimization_barrier(operands)))
-        return lax.optimization_barrier(_marked(keeping(lax.optimization_barrier(operands))))[0]
+    def apart(function: Callable[..., Any], array: Any, *args: Any) -> Any:
+        access = partial(function, axis=0, allow_negative_indices=False)
+        if _bytes(array) < _LARGE // 8:
+            return access(array, *args)
+        return set_xla_metadata(jax.jit(access)(array, *args), inlineable="false")
 
-    @guarded.def_vmap
-    def _(size: int, batched: list[list[bool]], operands: list[Any]) -> tuple[Tree, Tree]:
-        axes = [0 if flag else None for flag in batched[0]]
-        results = one_kernel(jax.vmap(call, (axes,), axis_size=size), operands)
-        return results, [True] * len(results)
+    def body(state: tuple[Any, list[Any], list[Any]]) -> tuple[Any, list[Any], list[Any]]:
+        count, carry, outputs = state
+        i = length - 1 - count if scan.params["reverse"] else count
+        row = [apart(partial(lax.dynamic_index_in_dim, keepdims=False), a, i) for a in rows]
+        new = step(*constants, *carry, *row)
+        pairs = zip(outputs, new[carried:], strict=True)
+        outputs = [apart(lax.dynamic_update_index_in_dim, *pair, i) for pair in pairs]
+        return count + 1, new[:carried], outputs
 
-    return guarded
+    results: list[Any] = [var.aval for var in scan.outvars[carried:]]
+    outputs = [lax.empty(aval.shape, aval.dtype) for aval in results]
+    start = jnp.int32(0), list(operands[first_row - carried : first_row]), outputs
+    _, carry, outputs = lax.while_loop(lambda state: state[0] < length, body, start)
+    return carry + outputs

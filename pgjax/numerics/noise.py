@@ -66,7 +66,7 @@ def _blocks(words: Array, block: Array, count: int) -> tuple[Array, Array]:
 @partial(jax.jit, static_argnums=(2, 3))
 def _bulk(words: Array, block: Array, size: int, normal: bool) -> Array:
     def pairs(words: Array, block: Array) -> Array:
-        first, second = _uniform_pairs(words, block, (size + 1) // 2)
+        first, second = uniform_pairs(words, block, (size + 1) // 2)
         return _box_muller(first, second) if normal else lax.complex(first, second)
 
     if size == 0:
@@ -76,7 +76,7 @@ def _bulk(words: Array, block: Array, size: int, normal: bool) -> Array:
     return stored(jnp.concatenate(stored([both.real, both.imag])))[:size]
 
 
-def _uniform_pairs(words: Array, block: Array, count: int) -> list[Array]:
+def uniform_pairs(words: Array, block: Array, count: int) -> list[Array]:
     if jnp.result_type(float) == jnp.float32:
         return [((w >> 9).astype(jnp.int32) + 0.5) * 2.0**-23 for w in _blocks(words, block, count)]
     high, low = (w.astype(jnp.int64) for w in _blocks(words, block, 2 * count))

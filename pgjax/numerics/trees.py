@@ -1,7 +1,7 @@
 """Array operations applied to every leaf of a pytree."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -62,6 +62,14 @@ def zeros(shapes: Tree) -> Tree:
 
 def cast(tree: Tree, like: Tree) -> Tree:
     return jax.tree.map(lambda a, s: jnp.asarray(a, s.dtype), tree, like)
+
+
+def named(tree: Tree, default: str) -> dict[str, Any]:
+    """The leaves of `tree` by name."""
+    has_names = isinstance(tree, Mapping) or hasattr(tree, "_fields")
+    whole = tree if has_names else {default: tree}
+    leaves = jax.tree.leaves_with_path(whole)
+    return {jax.tree_util.keystr(path, simple=True, separator="_"): leaf for path, leaf in leaves}
 
 
 def join(arrays: Sequence[ArrayLike], size: int = 0) -> Array:

@@ -28,6 +28,7 @@ class Steps(ABC):
     start: Tree  # the carry before time 0
     rows: Tree  # with leading axis T
     recall: Callable[[Tree], Tree] | None  # the carry from the draw alone, if that suffices
+    restarts: Array | None = None  # (T,), whether a draw and all after it ignore the carry
 
     @abstractmethod
     def noise(self, source: Source, shape: tuple[int, ...]) -> Tree:

@@ -53,6 +53,7 @@ class GuidedSteps(Steps):
     def __init__(self, charts: Charts, gaussian: Gaussian) -> None:
         self._charts, self._model = charts, charts.steps
         self.start, self.recall = self._model.start, self._model.recall
+        self.restarts = self._model.restarts
         self.rows = _Row(self._model.rows, gaussian, trees.roll(gaussian, -1))
 
     def noise(self, source: Source, shape: tuple[int, ...]) -> Array:

@@ -56,6 +56,7 @@ class Layout:
     observation_reads_parent: bool
     inseparable: dict[str, int]  # for each observed site, the axes that cannot be partly missing
     has_probabilities: bool  # whether a later step has an argument that must sum to one
+    is_panel: bool
 
     @property
     def demand(self) -> Demand:
@@ -294,6 +295,7 @@ def _inspect_steps(
             for law in laws
             for part in parts(law)
         ),
+        is_panel=recursion.starts is not None,
     )
 
 

@@ -20,6 +20,7 @@ class Mirrored(Steps):
     def __init__(self, steps: Steps, reference_noise: Array) -> None:
         self._steps, self._reference_noise = steps, reference_noise
         self.start, self.rows, self.recall = steps.start, steps.rows, steps.recall
+        self.restarts = steps.restarts
 
     def noise(self, source: Source, shape: tuple[int, ...]) -> Array:
         length, size = shape

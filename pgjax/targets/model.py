@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -55,7 +56,10 @@ class ModelSteps(Steps):
             self.first = Phase(recursion.first, recursion.first_proposal, layout.first)
             # Ones, unlike zeros, are safe in the logarithms and divisions of an unused transition.
             self.start = jax.tree.map(lambda s: jnp.ones(s.shape, s.dtype), layout.carry)
-        self.rows = Row(jnp.arange(trees.length(recursion.rows)) == 0, recursion.rows)
+        self._starts, is_first = recursion.starts, jnp.arange(trees.length(recursion.rows)) == 0
+        if self._starts is not None:
+            self.restarts = is_first = is_first.at[self._starts].set(True)
+        self.rows = Row(is_first, recursion.rows)
         self.recall = (lambda draw: draw) if layout.markov else None
 
     def either(self, row: Row, compute: Callable[[Phase], Tree]) -> Tree:
@@ -146,24 +150,29 @@ class ModelSteps(Steps):
 
     def log_terms(self, path: Tree) -> Array:
         inputs = self.history(self.start, self.rows, path), self.rows, path
+
         # Each phase sees only its own rows here, as an unused one could put NaN in a gradient.
-        head = self.log_step(self.first, *trees.take(inputs, 0))
-        rest = jax.vmap(lambda *step: self.log_step(self.later, *step))(
-            *jax.tree.map(lambda a: a[1:], inputs)
-        )
-        return add_logs(
-            stored(jnp.append(head, stored(rest))), jax.vmap(self.log_observation)(*inputs)
-        )
+        def terms(phase: Phase, rows: Any) -> Array:
+            own = jax.tree.map(lambda a: a[rows], inputs)
+            return stored(jax.vmap(partial(self.log_step, phase))(*own))
+
+        if self._starts is None:
+            steps = jnp.append(terms(self.first, slice(1)), terms(self.later, slice(1, None)))
+        else:
+            count = len(self.rows.is_first)
+            later = jnp.flatnonzero(~self.rows.is_first, size=count - len(self._starts))
+            steps = jnp.zeros(count).at[self._starts].set(terms(self.first, self._starts))
+            steps = steps.at[later].set(terms(self.later, later))
+        return add_logs(stored(steps), jax.vmap(self.log_observation)(*inputs))
+
+    def report(self, carry: Tree, row: Row, draw: Tree) -> Tree:
+        """What a step returns for the user."""
+        if self.layout.markov and self.first is not self.later:
+            return draw
+        return self.either(row, lambda phase: self.replay(phase, carry, row, draw).report)
 
     def reports(self, path: Tree) -> Tree:
-        """What the steps return for the user, at each time."""
-        if self.layout.markov and self.first is not self.later:
-            return path
-
-        def report(carry: Tree, row: Row, draw: Tree) -> Tree:
-            return self.either(row, lambda phase: self.replay(phase, carry, row, draw).report)
-
-        return jax.vmap(report)(self.history(self.start, self.rows, path), self.rows, path)
+        return jax.vmap(self.report)(self.history(self.start, self.rows, path), self.rows, path)
 
     def log_observation(self, carry: Tree, row: Row, draw: Tree) -> Array:
         if self._observe is None:

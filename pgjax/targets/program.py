@@ -25,6 +25,7 @@ class Recursion(NamedTuple):
     proposal: Proposal | None = None
     first_proposal: Proposal | None = None
     fixed: dict[str, Array] | None = None  # parameters that are not sampled
+    starts: Array | None = None  # in a panel, the rows at which `first` begins a new series
 
 
 class Program(Protocol):
@@ -39,8 +40,8 @@ class Program(Protocol):
         """Draw θ with `numpyro.sample`, and return the steps that follow from it."""
         ...
 
-    def given(self, data: Tree) -> tuple[Tree, Tree]:
-        """The observations and the inputs, for a user's update."""
+    def given(self, data: Tree) -> dict[str, Tree]:
+        """For a user's update: `y`, and whatever else it may ask for by name."""
         ...
 
     def hides_point_masses(self, data: Tree) -> bool:

@@ -1,0 +1,99 @@
+"""Filtered states and predictive likelihoods at one θ, from the forward pass of `cpf_step`."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from jax import Array
+
+from pgjax.engine.diagnosis import SamplingError, check_probabilities, likely_cause
+from pgjax.engine.precision import double_precision, one_step
+from pgjax.frontends.functions import STATE
+from pgjax.frontends.problem import Model, pose
+from pgjax.inference.datasets import data_groups, dataset, tree
+from pgjax.inference.store import check_memory
+from pgjax.kernels.backward import parent_carries
+from pgjax.kernels.forward import free_filter
+from pgjax.kernels.options import check_choice, check_key, check_system_size
+from pgjax.kernels.resampling import SCHEMES
+from pgjax.kernels.state import PGState
+from pgjax.numerics import trees
+from pgjax.numerics.trees import Tree
+from pgjax.targets.feynman_kac import Theta
+from pgjax.targets.model import ModelTarget
+
+
+def particle_filter(
+    key: Array,
+    model: Model,
+    y: Any,
+    theta: Mapping[str, Any],
+    *,
+    inputs: Any = None,
+    num_particles: int = 2000,
+    resampling: str = "systematic",
+    panel: bool = False,
+) -> xr.DataTree:
+    """Run a particle filter at `theta`, with the model's proposals or else its transition.
+
+    Returns:
+        The group `states`, whose draws at time t follow p(x[t] | y[0..t]) and are no paths; and
+        `sample_stats`, with `log_likelihood`, the estimate of log p(y[t] | y[0..t-1]), and `ess`,
+        the effective number of particles. The exponential of the sum of the first is unbiased.
+
+    Raises:
+        SamplingError: if no particle can explain some observation.
+    """
+    check_key(key)
+    check_choice("resampling", resampling, SCHEMES)
+    problem = pose(model, y, inputs, panel)
+    target = problem.build()
+    check_system_size(num_particles, target.length)
+    width = sum(leaf.size for leaf in jax.tree.leaves((target.layout.draw, target.layout.carry)))
+    check_memory(16 * num_particles * problem.labels.cells * (2 + width), "Lower num_particles.")
+    with double_precision(partial(one_step, target)):
+        target = problem.build()
+        values = target.checked(dict(theta), None)[0]
+        system, states, log_totals = _filter(key, target, values, int(num_particles), resampling)
+        check_probabilities(target, system)
+        for time in map(int, np.flatnonzero(~np.isfinite(log_totals))[:1]):
+            raise SamplingError(
+                f"The filter failed at {target.program.describe_time(time)}: "
+                f"{likely_cause(target, system, time)}. Check theta, or raise num_particles."
+            )
+        stats = {
+            "log_likelihood": np.asarray(log_totals) - np.log(num_particles),
+            "ess": 1 / np.exp(2 * np.asarray(system.log_weights)).sum(1),
+        }
+    each = {"chain": np.arange(1), "draw": np.arange(num_particles)}
+    draws = {n: np.asarray(a).swapaxes(0, 1)[None] for n, a in trees.named(states, STATE).items()}
+    groups = {
+        "states": dataset(draws, each, problem.labels),
+        "sample_stats": dataset(stats, {}, problem.labels),
+    }
+    attrs = {"log_likelihood": stats["log_likelihood"].sum()}
+    return tree(groups | data_groups(problem.observed), attrs)
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _filter(
+    key: Array, target: ModelTarget, theta: Theta, size: int, resampling: str
+) -> tuple[PGState, Tree, Array]:
+    filter_key, even_key = jax.random.split(key)
+    steps = target.at(theta)
+    system, log_totals = free_filter(filter_key, target, theta, size, resampling)
+
+    def evenly_weighted(now: Tree) -> Tree:
+        row, parents, draws, log_weights, uniform = now
+        totals = jnp.cumsum(jnp.exp(log_weights))
+        chosen = jnp.searchsorted(totals, (jnp.arange(size) + uniform) / size * totals[-1])
+        parents, draws = trees.take((parents, draws), jnp.minimum(chosen, size - 1))
+        return jax.vmap(steps.report, (0, None, 0))(parents, row, draws)
+
+    uniforms = jax.random.uniform(even_key, (target.length,))
+    rows = steps.rows, parent_carries(steps, system), system.particles, system.log_weights, uniforms
+    return system, jax.lax.map(evenly_weighted, rows), log_totals

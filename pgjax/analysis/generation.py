@@ -1,0 +1,161 @@
+"""Running a `StateSpaceModel` forwards, with its own draws of y fed back as `past`."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import checkify
+
+from pgjax.frontends.functions import Functions, Moment
+from pgjax.frontends.state_space import StateSpaceModel
+from pgjax.laws.draws import Sampler
+from pgjax.laws.validity import Law, can_draw
+from pgjax.numerics import trees
+from pgjax.numerics.trees import Tree
+from pgjax.targets.feynman_kac import Theta
+from pgjax.targets.layout import placeholder
+from pgjax.targets.sites import Sites
+
+# Whether each series starts from `initial`, goes on from a given state, or has all states given.
+Mode = Literal["start", "continue", "hold"]
+
+
+class Schedule(NamedTuple):
+    """The rows to draw, stacked unit by unit."""
+
+    t: Any
+    unit: Any
+    inputs: Tree
+    is_first: Any
+    past: Tree  # for each unit, the observations before its first row, newest first
+
+    def moment(self, row: Any) -> Moment:
+        t, unit, inputs = trees.take(self[:3], row)
+        return Moment(t, unit, inputs, trees.take(self.past, unit))
+
+
+class Generated(NamedTuple):
+    """With leading axes (draw, row); θ has only the first."""
+
+    theta: Theta  # with its deterministic values
+    states: Tree
+    y: Tree
+    valid: Any  # false from the row on at which a series overflowed or got invalid arguments
+    sites: Theta  # the latent sites of `initial` and `transition`
+
+
+class _Draws:
+    """Chooses each site's value at random, unless it is `given`."""
+
+    def __init__(self, key: Array, given: Mapping[str, Array]) -> None:
+        self._key, self._given, self.valid = key, given, jnp.array(True)
+
+    def __call__(self, name: str, law: Law) -> Array:
+        if name in self._given:
+            return jnp.asarray(self._given[name], placeholder(law).dtype)
+        self._key, key = jax.random.split(self._key)
+        value = Sampler.draw(key, law)
+        self.valid &= can_draw(law, value)
+        return value
+
+
+def outline(model: StateSpaceModel, schedule: Schedule) -> tuple[Sites, Tree, Tree]:
+    """Under tracing: the prior's sites, a state and a row of y, in their shapes and types."""
+    head, now = Sites(_blank), schedule.moment(0)
+    functions = head.run(Functions, model)
+    first = Sites(_blank).run(functions.initial, now)
+    later = Sites(_blank).run(functions.transition, first, now)
+    state = jax.tree.map(lambda a, b: jnp.asarray(a + b), first, later)
+    return head, state, _each(placeholder, Sites(_blank).run(functions.observation, state, now))
+
+
+def _blank(_: str, law: Law) -> Array:
+    return placeholder(law)
+
+
+def _each(function: Callable[[Law], Array], laws: Any) -> Tree:
+    if isinstance(laws, Mapping):
+        return {name: function(law) for name, law in laws.items()}
+    return function(laws)
+
+
+@partial(jax.jit, static_argnames=("model", "mode"))
+def generate(
+    keys: Array, model: StateSpaceModel, mode: Mode, schedule: Schedule, thetas: Theta, xs: Tree
+) -> Generated:
+    """One draw for each key. `thetas` holds some or all of θ for each, and `xs` the states that
+    `mode` needs: one for each unit, or one for each row."""
+    _, blank, _ = outline(model, schedule)
+
+    def one(key: Array, given: Theta, xs: Tree) -> Generated:
+        prior_key, rows_key = jax.random.split(key)
+        prior = _Draws(prior_key, given)
+        head = Sites(prior)
+        functions = head.run(Functions, model)
+
+        def step(carry: Tree, row: Array) -> tuple[Tree, Tree]:
+            now, is_first = schedule.moment(row), schedule.is_first[row]
+            keys = jax.random.split(jax.random.fold_in(rows_key, row), 3)
+            start = blank if mode != "continue" else trees.cast(trees.take(xs, now.unit), blank)
+            x, past, valid = trees.select(is_first, (start, now.past, prior.valid), carry)
+            now = now._replace(past=past)
+
+            def drawn(key: Array, function: Callable[..., Tree], *args: Any) -> Tree:
+                draws = _Draws(key, {})
+                sites = Sites(draws)
+                state = trees.cast(sites.run(function, *args, now), blank)
+                return state, draws.valid, {n: site.value for n, site in sites.latent.items()}
+
+            if mode == "hold":
+                x, proper, sites = trees.cast(trees.take(xs, row), blank), True, {}
+            else:
+                x, proper, sites = drawn(keys[0], functions.transition, x)
+            if mode == "start":
+                first, first_proper, own = drawn(keys[1], functions.initial)
+                x, proper = trees.select(is_first, (first, first_proper), (x, proper))
+                shared = {n: jnp.where(is_first, own[n], sites[n]) for n in own if n in sites}
+                sites = own | sites | shared
+            draws = _Draws(keys[2], {})
+            y = _each(partial(draws, ""), Sites(draws).run(functions.observation, x, now))
+            valid &= proper & draws.valid
+            if past is not None:
+                past = jax.tree.map(
+                    lambda new, old: trees.delay(new, old).astype(old.dtype), y, past
+                )
+            return (x, past, valid), (x, y, valid, sites)
+
+        start = blank, trees.take(schedule.past, 0), prior.valid
+        made = lax.scan(step, start, jnp.arange(len(schedule.t)))[1]
+        theta = {name: site.value for name, site in head.latent.items()}
+        return Generated(theta | head.deterministic, *made)
+
+    return jax.vmap(one)(keys, thetas, xs)
+
+
+@partial(jax.jit, static_argnames="model")
+def reads_out_of_range(model: StateSpaceModel, schedule: Schedule, fresh: bool) -> Array:
+    """For each row, whether the model indexes an array past its end, which JAX does not report.
+
+    With `fresh`, each series starts from `initial`.
+    """
+    _, x, _ = outline(model, schedule)
+    functions = Sites(_blank).run(Functions, model)
+
+    def fails(function: Callable[..., Any], *args: Any) -> Array:
+        def run(*args: Any) -> None:
+            Sites(_blank).run(function, *args)
+
+        error: Any = checkify.checkify(run, checkify.index_checks)(*args)[0]
+        return jnp.array([False, *error._pred.values()]).any()
+
+    def at(row: Array) -> Array:
+        now = schedule.moment(row)
+        steps = fails(functions.initial, now), fails(functions.transition, x, now)
+        return jnp.where(fresh & schedule.is_first[row], *steps) | fails(
+            functions.observation, x, now
+        )
+
+    return lax.map(at, jnp.arange(len(schedule.t)))

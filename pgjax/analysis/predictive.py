@@ -1,0 +1,99 @@
+"""Prior and posterior predictive draws, and forecasts."""
+
+import numbers
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from jax import Array
+
+from pgjax.analysis.scenario import Scenario
+from pgjax.analysis.timeline import fitted_data, future_of
+from pgjax.frontends.reading import read
+from pgjax.frontends.state_space import StateSpaceModel
+from pgjax.inference.datasets import data_groups, group_of, tree
+from pgjax.kernels.options import check_count
+
+
+def simulate(
+    key: Array,
+    model: StateSpaceModel,
+    like: Any,
+    *,
+    inputs: Any = None,
+    theta: Mapping[str, Any] | None = None,
+    num_draws: int = 1000,
+    panel: bool = False,
+) -> xr.DataTree:
+    """Draw series from the prior predictive law or, given a fit, from the posterior one.
+
+    Args:
+        like: a number of times; or a series, which lends its times and its first `lags` rows; or
+            a fit, each of whose joint draws of θ and the path then gets a new series.
+        inputs: as for `sample`. A fit brings its own.
+        theta: values for some or all parameters, in place of draws from the prior.
+        num_draws: how many series to draw from the prior.
+        panel: whether `like` and `inputs` hold many series.
+
+    Returns:
+        The groups `prior`, `states` and `prior_predictive`; or the fit, with the new group
+        `posterior_predictive`.
+    """
+    if isinstance(like, xr.DataTree):
+        if theta is not None:
+            raise ValueError("A fit brings its own parameters. Leave out theta, or the fit.")
+        observed = fitted_data(like, inputs)
+        made = Scenario(model, observed).from_fit(key, like, "hold")
+        fit = like.copy()
+        fit["posterior_predictive"] = xr.DataTree(_warned(made)["y"])
+        return fit
+    check_count("num_draws", num_draws, 1)
+    counted = isinstance(like, numbers.Integral)
+    if counted:
+        check_count("The number of times", like, 1)
+        if getattr(model, "lags", 0) or panel:
+            raise ValueError(
+                "With lags or a panel, give series in place of a number of times. Only their "
+                "times and first `lags` rows are used, so the rest may be NaN."
+            )
+    observed = read(np.zeros(int(like)) if counted else like, inputs, panel=panel)
+    made = _warned(Scenario(model, observed).from_prior(key, theta or {}, num_draws))
+    groups = {"prior": made["theta"], "states": made["states"], "prior_predictive": made["y"]}
+    return tree(groups if counted else groups | data_groups(observed), {})
+
+
+def forecast(
+    key: Array, model: StateSpaceModel, fit: xr.DataTree, horizon: Any = None, *, inputs: Any = None
+) -> xr.DataTree:
+    """Continue each joint draw of `fit` past the end of its series.
+
+    Args:
+        horizon: the number of steps, or the future times. By default, the rows of `inputs`.
+        inputs: the future rows, in the form of those that `fit` was made with.
+
+    Returns:
+        The groups `states` and `predictions` over the future times, and the fit's data.
+    """
+    past = fitted_data(fit, None)
+    if (inputs is None) != (past.inputs is None):
+        raise ValueError(
+            "The fit was made with inputs, so a forecast needs their future rows as `inputs`."
+            if inputs is None
+            else "The fit was made without inputs. Leave them out, and give a horizon."
+        )
+    ahead, labels = future_of(past, horizon, inputs)
+    made = _warned(Scenario(model, past, ahead, labels).from_fit(key, fit, "continue"))
+    groups = {"states": made["states"], "predictions": made["y"]}
+    return tree(groups | {"observed_data": group_of(fit, "observed_data")}, {})
+
+
+def _warned(made: dict[str, Any]) -> dict[str, Any]:
+    if made["lost"]:
+        warnings.warn(
+            f"{made['lost']:.1%} of the series overflowed or gave a distribution invalid "
+            "arguments, and are NaN from there on. Tighten the prior, or check the model.",
+            stacklevel=3,
+        )
+    return made

@@ -1,0 +1,166 @@
+"""The rows that a model should draw, and its labelled draws of them."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from jax import Array
+
+from pgjax.analysis import generation
+from pgjax.analysis.generation import Generated, Mode, Schedule
+from pgjax.engine.precision import double_precision
+from pgjax.frontends.conditioning import check_lags, past_of
+from pgjax.frontends.functions import OBSERVATION, STATE
+from pgjax.frontends.labels import Labels
+from pgjax.frontends.reading import Observed, first_that_fits, variants
+from pgjax.frontends.state_space import StateSpaceModel
+from pgjax.inference import datasets
+from pgjax.inference.starts import parameter_draws
+from pgjax.inference.store import check_memory
+from pgjax.kernels.options import check_key
+from pgjax.numerics import trees
+from pgjax.numerics.trees import Tree
+
+
+class Scenario:
+    """The rows of `observed` that have a state or, if `future` labels are given, those rows."""
+
+    def __init__(
+        self,
+        model: StateSpaceModel,
+        observed: Observed,
+        inputs: Tree = None,
+        future: Labels | None = None,
+    ) -> None:
+        if not isinstance(model, StateSpaceModel):
+            raise TypeError("This needs a StateSpaceModel. For a NumPyro model, use Predictive.")
+        check_lags(model.lags, observed.labels)
+        self._model, self._own = model, observed.labels
+        self.labels = future or observed.labels.after(model.lags)
+
+        def attempt(form: Observed) -> tuple[Schedule, Any]:
+            schedule = _schedule(model.lags, form, future)
+            return schedule, jax.eval_shape(partial(_shapes, model), schedule)
+
+        observed = observed._replace(inputs=inputs) if future else observed
+        self.schedule, shapes = first_that_fits(variants(observed), attempt)
+        self._parameters, self._state, self._y, self._has_factors = shapes
+
+    def from_prior(self, key: Array, theta: Mapping[str, Any], count: int) -> dict[str, Any]:
+        each = {"chain": np.arange(1), "draw": np.arange(count)}
+        return self._labelled(self.prior_draws(key, theta, count), each)
+
+    def prior_draws(self, key: Array, theta: Mapping[str, Any], count: int) -> Generated:
+        for name, value in theta.items():
+            if name not in self._parameters or np.shape(value) != self._parameters[name].shape:
+                shapes = {name: p.shape for name, p in self._parameters.items()}
+                raise ValueError(
+                    f"theta has {name!r} with shape {np.shape(value)}, but the sampled parameters "
+                    f"and their shapes are {shapes}."
+                )
+        if self._has_factors is not None and len(theta) < len(self._parameters):
+            raise ValueError(
+                "The prior has observed sites or factors, so it cannot be drawn from. Use a prior "
+                "without them, or give every parameter in `theta`."
+            )
+        thetas = {name: np.stack([value] * count) for name, value in theta.items()}
+        return self._run(key, "start", count, thetas, None)
+
+    def from_fit(self, key: Array, fit: xr.DataTree, mode: Mode) -> dict[str, Any]:
+        """One draw for each path that `fit` kept."""
+        states = datasets.group_of(fit, "states")
+        each = {dim: states[dim].values for dim in ("chain", "draw")}
+        posterior = datasets.group_of(fit, "posterior").sel(each)
+        thetas = parameter_draws(posterior, {n: p.shape for n, p in self._parameters.items()})
+        wanted, paths = trees.named(self._state, STATE), {}
+        for name, shape in wanted.items():
+            array = states.get(datasets.variable_name(name, states.dims))
+            if array is not None:
+                rows = datasets.rows_of(fit, array, self._model.lags)
+                paths[name] = rows if rows.shape[3:] == shape.shape else None
+        lacking = [n for n in (*self._parameters, *wanted) if (thetas | paths).get(n) is None]
+        if lacking:
+            raise ValueError(f"The fit lacks {lacking} of this model. Give the model that made it.")
+        xs = jax.tree.unflatten(jax.tree.structure(self._state), paths.values())
+        if mode == "continue":
+            last = np.cumsum(self._own.lengths - self._model.lags) - 1
+            xs = jax.tree.map(lambda a: a[:, :, last], xs)
+        count = len(each["chain"]) * len(each["draw"])
+        thetas, xs = jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), (thetas, xs))
+        return self._labelled(self._run(key, mode, count, thetas, xs), each)
+
+    def _run(self, key: Array, mode: Mode, count: int, thetas: Tree, xs: Tree) -> Generated:
+        """Always in 64 bits: nothing tells in advance how large or fine the draws will be."""
+        check_key(key)
+        model, schedule = self._model, self.schedule
+        width = sum(leaf.size for leaf in jax.tree.leaves((self._state, self._y)))
+        check_memory(32 * count * self.labels.cells * width, "Ask for fewer draws or times.")
+        with double_precision(lambda: _shapes(model, jax.tree.map(_ones, schedule))):
+            beyond = np.flatnonzero(
+                generation.reads_out_of_range(model, schedule, mode != "continue")
+            )
+            if len(beyond):
+                raise ValueError(
+                    f"At {self.labels.describe(beyond[0])} the model indexes an array past its "
+                    "end. Pass that array through `inputs`, with a row for each time to draw."
+                )
+            thetas, xs = jax.tree.map(_widened, (thetas, xs))
+            keys = jax.random.split(key, count)
+            made = jax.device_get(generation.generate(keys, model, mode, schedule, thetas, xs))
+        for row in np.flatnonzero(~made.valid.any(0))[:1]:
+            raise ValueError(
+                f"At {self.labels.describe(row)} every draw gave a distribution invalid arguments. "
+                "Check the parameters, and that `inputs` and `past` have no NaN there."
+            )
+        return made
+
+    def _labelled(self, made: Generated, each: dict[str, np.ndarray]) -> dict[str, Any]:
+        shape, lost = tuple(map(len, each.values())), 1 - made.valid.all(1).mean()
+
+        def by_chain(arrays: dict[str, Any], masked: bool) -> dict[str, np.ndarray]:
+            if masked and lost:
+                arrays = {n: np.where(made.valid.T, a.T, np.nan).T for n, a in arrays.items()}
+            return {name: a.reshape(*shape, *a.shape[1:]) for name, a in arrays.items()}
+
+        states, y = trees.named(made.states, STATE), trees.named(made.y, OBSERVATION)
+        return {
+            "theta": datasets.dataset(by_chain(made.theta, False), each),
+            "states": datasets.dataset(by_chain(states, True), each, self.labels),
+            "y": datasets.dataset(by_chain(y, True), each, self.labels, columns=True),
+            "lost": lost,
+        }
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(float) if array.dtype.kind == "f" else array
+
+
+def _ones(like: np.ndarray) -> Array:
+    return jnp.ones(like.shape, jax.dtypes.canonicalize_dtype(like.dtype))
+
+
+def _shapes(model: StateSpaceModel, schedule: Schedule) -> Tree:
+    head, state, y = generation.outline(model, schedule)
+    if schedule.past is not None:
+        given, drawn = trees.row_shapes(trees.take(schedule.past, 0)), y
+        if jax.tree.map(lambda a: a.shape, given) != jax.tree.map(lambda a: a.shape, drawn):
+            raise ValueError(f"A row of y is {given}, but the model draws {drawn}. Match them.")
+    factors = [site.value for site in head.observed if site.name not in head.deterministic]
+    return {name: site.value for name, site in head.latent.items()}, state, y, factors or None
+
+
+def _schedule(lags: int, observed: Observed, future: Labels | None) -> Schedule:
+    y, inputs, own = observed
+    if future is None:
+        rows = np.flatnonzero(own.position >= lags)
+        labels, t = own.after(lags), own.position[rows]
+        inputs, first = jax.tree.map(lambda a: a[rows], inputs), rows[t == lags]
+    else:
+        labels, t = future, future.position + own.lengths[future.unit]
+        first = np.cumsum(own.lengths)
+    past = jax.tree.map(_widened, past_of(y, first, lags))
+    return Schedule(t, labels.unit, jax.tree.map(_widened, inputs), labels.position == 0, past)

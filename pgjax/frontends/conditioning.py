@@ -1,0 +1,154 @@
+"""A `StateSpaceModel` and its data, as a target."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jax import Array
+
+from pgjax.frontends import data as arrays
+from pgjax.frontends.functions import OBSERVATION, Functions, Moment, parts_of
+from pgjax.frontends.labels import Labels
+from pgjax.frontends.reading import Observed, WrongForm
+from pgjax.laws.validity import Law
+from pgjax.numerics import trees
+from pgjax.numerics.trees import Tree
+from pgjax.targets.feynman_kac import Theta
+from pgjax.targets.layout import layout_of
+from pgjax.targets.model import ModelTarget
+from pgjax.targets.program import Proposal, Recursion
+
+if TYPE_CHECKING:
+    from pgjax.frontends.state_space import StateSpaceModel
+
+
+class _Panel(NamedTuple):
+    t: Array  # of each row
+    unit: Array
+    steps: Array  # the rows that have a state
+    starts: Array  # among those, the first of each unit
+
+
+class _Data(NamedTuple):
+    y: Tree
+    inputs: Tree
+    panel: _Panel | None
+
+
+def conditioned(
+    model: "StateSpaceModel", observed: Observed, *, keep_point_masses: bool = False
+) -> ModelTarget:
+    """The target in the current precision. Raises if the model and the data do not fit."""
+    y, inputs, labels = observed
+    check_lags(model.lags, labels)
+    panel = None
+    if labels.units is not None:
+        steps = np.flatnonzero(labels.position >= model.lags)
+        starts = np.flatnonzero(labels.position[steps] == model.lags)
+        panel = _Panel(labels.position, labels.unit, steps, starts)  # pyright: ignore[reportArgumentType]
+    program = _Program(model, arrays.may_have_gaps(y), keep_point_masses, labels.after(model.lags))
+    target = ModelTarget(jax.tree.map(jnp.asarray, _Data(y, inputs, panel)), program)
+    _check_gaps(y, target.layout.inseparable, labels)
+    return target
+
+
+def check_lags(lags: int, labels: Labels) -> None:
+    shortest = int(labels.lengths.argmin())
+    if (length := labels.lengths[shortest]) <= lags:
+        name = "y" if labels.units is None else f"y of unit {labels.units[shortest]}"
+        raise ValueError(f"{name} has {length} rows, and lags={lags} uses them all. Give more.")
+
+
+def past_of(y: Tree, steps: Any, lags: int) -> Tree:
+    """For each of the rows `steps`, the `lags` rows before it, newest first."""
+    before = steps[:, None] - np.arange(1, lags + 1)
+    return jax.tree.map(lambda a: a[before], y) if lags else None
+
+
+def _check_gaps(y: Tree, inseparable: dict[str, int], labels: Labels) -> None:
+    for name, part in parts_of(y, OBSERVATION).items():
+        for array in arrays.concrete_leaves(part):
+            gaps, axes = np.isnan(array), tuple(range(-inseparable[name], 0))
+            if (row := arrays.first_row(gaps.any(axes) & ~gaps.all(axes))) is not None:
+                raise ValueError(
+                    f"{labels.describe(row, 'Row')} of {name} is partly missing, and its "
+                    "distribution cannot be marginalised. Mark the whole row missing, or use "
+                    "independent parts."
+                )
+
+
+@dataclass(frozen=True)
+class _Program:
+    model: "StateSpaceModel"
+    gaps: bool
+    keep_point_masses: bool
+    labels: Labels = field(compare=False)  # only for messages, so new dates compile nothing
+
+    def __call__(self, data: _Data) -> Recursion:
+        functions = Functions(self.model)
+
+        def proposal(role: str) -> Proposal | None:
+            def laws(x: Tree, now: Moment) -> tuple[dict[str, Law], Any]:
+                gaps = [jnp.isnan(a).any() for a in jax.tree.leaves(now.y) if self.gaps]
+                return functions.proposal(role, x, now), ~jnp.stack(gaps).any() if gaps else True
+
+            return laws if getattr(self.model, role) else None
+
+        return Recursion(
+            self._moments(data),
+            step=lambda x, now: (functions.transition(x, now),) * 2,
+            first=lambda _, now: (functions.initial(now),) * 2,
+            observe=lambda x, now: self._observe(functions.observation(x, now), now.y),
+            proposal=proposal("proposal"),
+            first_proposal=proposal("initial_proposal"),
+            fixed=functions.fixed,
+            starts=data.panel and data.panel.starts,
+        )
+
+    def given(self, data: _Data) -> dict[str, Tree]:
+        now = self._moments(data)
+        return {"y": data.y, "inputs": data.inputs, "t": now.t, "unit": now.unit, "past": now.past}
+
+    def hides_point_masses(self, data: _Data) -> bool:
+        return layout_of(replace(self, keep_point_masses=True), data).markov
+
+    def derived(self, data: Tree, values: Theta) -> Theta:
+        return {}
+
+    def describe_time(self, index: int) -> str:
+        return self.labels.describe(index)
+
+    def _moments(self, data: _Data) -> Moment:
+        (y, inputs, panel), lags = data, self.model.lags
+        if panel is None:
+            t = jnp.arange(trees.length(y))
+            unit, steps, kept = jnp.zeros_like(t), t[lags:], slice(lags, None)
+        else:
+            t, unit, steps, _ = panel
+            kept = steps if lags else slice(None)
+        now = Moment(t, unit, inputs, None, y)
+        return jax.tree.map(lambda a: a[kept], now)._replace(past=past_of(y, steps, lags))
+
+    def _observe(self, returned: Any, y: Tree) -> None:
+        laws, values = parts_of(returned, OBSERVATION), parts_of(y, OBSERVATION)
+        if isinstance(returned, Mapping) and not isinstance(y, Mapping):
+            raise WrongForm(f"observation has the parts {list(laws)}. Give y as a dict of those.")
+        if laws.keys() != values.keys():
+            raise ValueError(
+                f"y has the parts {list(values)}, but observation returns {list(laws)}. "
+                "Return a dict with one distribution for each part of y."
+            )
+        for name, law in laws.items():
+            value = values[name]
+            if law.shape() != value.shape:
+                raise ValueError(
+                    f"observation returns a distribution of shape {law.shape()} for {name}, but a "
+                    f"row of {name} has shape {value.shape}. Nothing is broadcast: sum over a "
+                    "forgotten axis, or use .expand(shape) for repeated measurements."
+                )
+            infer = {"present": ~jnp.isnan(value)} if self.gaps else {}
+            numpyro.sample(name, law, obs=value, infer=infer)

@@ -1,0 +1,69 @@
+"""Splitting a panel, in any of the forms that people hold one, into its series."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+Series = dict[Any, Any]  # by unit
+
+
+def by_unit(data: Any, name: str, *, parts: bool) -> Series:
+    """With `parts`, a dict holds named parts that are each a panel; otherwise it holds units."""
+    if isinstance(data, xr.Dataset | xr.DataArray):
+        if "unit" not in data.dims:
+            raise ValueError(f"{name} has no dimension 'unit'. Rename the one that lists series.")
+        units = data.get_index("unit")
+        return _unique([(u, data.isel(unit=i, drop=True)) for i, u in enumerate(units)], name)
+    if isinstance(data, pd.Series | pd.DataFrame):
+        return _from_table(data, name)
+    if isinstance(data, Mapping):
+        return _from_parts(data, name) if parts else dict(data)
+    if not hasattr(data, "__len__") or any(np.ndim(series) == 0 for series in data[:1]):
+        raise ValueError(
+            f"With panel=True, {name} must hold several series. Give a list or dict of them, or "
+            "a table indexed by unit and time."
+        )
+    return dict(enumerate(data if isinstance(data, list | tuple) else np.asanyarray(data)))
+
+
+def _from_table(table: Any, name: str) -> Series:
+    if table.index.nlevels == 1 and table.ndim == 2:
+        return _unique(list(table.items()), name)
+    if table.index.nlevels != 2:
+        raise ValueError(
+            f"With panel=True, {name} needs an index of two levels. Call "
+            ".set_index([unit, time]) on the table, or give one column for each unit."
+        )
+    first, second = (level.dtype for level in table.index.levels)
+    timed = str(table.index.names[0]).lower() in ("time", "date", "year", "month", "week", "day")
+    level = int(timed or (first.kind == "M" != second.kind) or table.index.names[1] == "unit")
+    for row in np.flatnonzero(table.index.codes[level] < 0):
+        raise ValueError(f"The unit of {name} is missing in row {row}. Give that row its unit.")
+    groups = table.groupby(level=level, sort=False, observed=True)
+    return {unit: rows.droplevel(level) for unit, rows in groups}
+
+
+def _from_parts(data: Mapping[Any, Any], name: str) -> Series:
+    panels = {part: by_unit(data[part], f"{name}[{part!r}]", parts=False) for part in data}
+    first = next(iter(panels.values()), {})
+    panels = {part: matched(p, list(first), f"{name}[{part!r}]") for part, p in panels.items()}
+    return {unit: {part: panel[unit] for part, panel in panels.items()} for unit in first}
+
+
+def matched(series: Series, units: list[Any], name: str) -> Series:
+    """`series` for exactly these `units`: by label, or in order if it has no labels."""
+    if set(series) == set(units):
+        return {unit: series[unit] for unit in units}
+    if list(series) == list(range(len(units))):
+        return dict(zip(units, series.values(), strict=True))
+    odd = next(unit for unit in [*units, *series] if (unit in series) != (unit in units))
+    raise ValueError(f"Unit {odd!r} is in only one of y and {name}. Give both the same units.")
+
+
+def _unique(pairs: list[tuple[Any, Any]], name: str) -> Series:
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError(f"Two units of {name} have the same label. Give each its own.")
+    return dict(pairs)

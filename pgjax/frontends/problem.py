@@ -1,0 +1,107 @@
+"""A model of either kind with a user's data, checked and ready to run in either precision."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from pgjax.frontends import data, unknowns
+from pgjax.frontends.conditioning import conditioned, past_of
+from pgjax.frontends.functions import OBSERVATION, parts_of
+from pgjax.frontends.labels import Labels
+from pgjax.frontends.reading import Observed, in_the_form_that_fits
+from pgjax.frontends.scan_model import scan_target
+from pgjax.frontends.state_space import StateSpaceModel
+from pgjax.numerics.trees import Tree
+from pgjax.targets.model import ModelTarget
+
+Model = StateSpaceModel | Callable[..., Any]
+
+
+class Problem(NamedTuple):
+    build: Callable[[], ModelTarget]  # in the current precision
+    observed: Observed
+    labels: Labels  # of the rows that have a state
+
+    @property
+    def needs_double(self) -> bool:
+        return data.needs_double_precision(self.observed[:2])
+
+
+def pose(model: Model, y: Any, inputs: Any = None, panel: bool = False) -> Problem:
+    if not isinstance(panel, bool | np.bool_):
+        raise TypeError(f"panel must be True or False, not {panel!r}.")
+    if isinstance(model, StateSpaceModel):
+        return in_the_form_that_fits(y, inputs, panel, lambda seen: _state_space(model, seen))
+    if not callable(model):
+        raise TypeError(f"model must be a StateSpaceModel or a NumPyro model, not {model!r}.")
+    if panel:
+        raise ValueError("panel=True needs a StateSpaceModel, whose functions can take `unit`.")
+    return in_the_form_that_fits(y, inputs, False, lambda seen: _with_scan(model, seen))
+
+
+def _with_scan(model: Callable[..., Any], observed: Observed) -> Problem:
+    y, inputs, labels = observed
+    gaps = data.may_have_gaps(y)
+    if (row := _first_unknown(inputs)) is not None and gaps:
+        raise ValueError(
+            f"inputs is not finite in {labels.describe(row, 'row')}, which in a NumPyro model "
+            "cannot be told from the gaps in y. Fill it in."
+        )
+
+    def plain() -> ModelTarget:
+        arrays = (y,) if inputs is None else (y, inputs)
+        return scan_target(model, jax.tree.map(jnp.asarray, arrays), {}, gaps=gaps)
+
+    # A scan that is shorter than the series is taken to cover its last rows.
+    spare = len(labels.unit) - (length := plain().length)
+    steps = labels.after(spare) if spare >= 0 else Labels([pd.RangeIndex(length)])
+
+    def build() -> ModelTarget:
+        target = plain()
+        return replace(target, program=replace(target.program, labels=replace(steps, skipped=0)))  # pyright: ignore[reportArgumentType]
+
+    return Problem(build, observed, steps)
+
+
+def _state_space(model: StateSpaceModel, observed: Observed) -> Problem:
+    target, (y, inputs, labels) = conditioned(model, observed), observed
+    steps = np.flatnonzero(labels.position >= model.lags)
+
+    def first_read(field: str, rows: Tree) -> int | None:
+        seen = {name: ~np.isnan(a[steps]) for name, a in parts_of(y, OBSERVATION).items()}
+        step = unknowns.first_read(target, field, rows, seen)
+        return None if step is None else int(steps[step])
+
+    def is_unhandled(field: str, source: Tree) -> bool:
+        return _first_unknown(source) is not None and not unknowns.tests_for_nan(target, field)
+
+    if model.lags and is_unhandled("past", y):
+        past = past_of(y, steps, model.lags)
+        if (row := first_read("past", past)) is not None:
+            recent = jax.tree.map(lambda a: a[row - model.lags : row], y)
+            gap = row - model.lags + (_first_unknown(recent) or 0)
+            raise ValueError(
+                f"y is missing in {labels.describe(gap, 'row')}, and the model reads that value "
+                "through `past`. Fill it in, make the lagged value part of the state, or say with "
+                "jnp.isnan(past) what the model does without it."
+            )
+    if is_unhandled("u", inputs):
+        if (row := first_read("u", jax.tree.map(lambda a: a[steps], inputs))) is not None:
+            raise ValueError(
+                f"inputs is NaN or infinite in {labels.describe(row, 'row')}, and the model reads "
+                "it. Fill it in or, if only the observation needs it, mark that row of y missing."
+            )
+        # What is never read could still put NaN in a gradient.
+        inputs = jax.tree.map(lambda a: np.nan_to_num(a, nan=1, posinf=1, neginf=1), inputs)
+    usable = observed._replace(inputs=inputs)
+    return Problem(lambda: conditioned(model, usable), observed, labels.after(model.lags))
+
+
+def _first_unknown(tree: Tree) -> int | None:
+    rows = (data.first_row(~np.isfinite(array)) for array in data.concrete_leaves(tree))
+    return min((row for row in rows if row is not None), default=None)

@@ -1,0 +1,189 @@
+"""A user's series and inputs, as stacked arrays with their labels."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pgjax.frontends import calendar, data
+from pgjax.frontends.labels import Labels
+from pgjax.frontends.panel import by_unit, matched
+from pgjax.numerics.trees import Tree
+
+Result = TypeVar("Result")
+
+
+class Observed(NamedTuple):
+    """In the precision that they came in."""
+
+    y: Tree
+    inputs: Tree
+    labels: Labels
+
+
+class WrongForm(ValueError):
+    """The model wants named parts, and was given none."""
+
+
+def read(y: Any, inputs: Any, *, panel: bool, parts: bool = False, name: str = "y") -> Observed:
+    """Tables become arrays. `parts` says what a dict holds in a panel: see `by_unit`.
+
+    `name` is what errors call `y`.
+    """
+    if not panel:
+        return _series(y, inputs, name, "")
+    series = by_unit(y, name, parts=parts)
+    if not series:
+        raise ValueError("y is empty. Give at least one series.")
+    rows = dict.fromkeys(series)
+    if inputs is not None:
+        named = isinstance(inputs, Mapping) and inputs.keys().isdisjoint(series)
+        rows = matched(by_unit(inputs, "inputs", parts=named), list(series), "inputs")
+    first = next(iter(series))
+    units = [
+        _series(
+            like(series[unit], _names(series[first]), f"{name} of unit {unit}"),
+            like(rows[unit], _names(rows[first]), f"inputs of unit {unit}"),
+            name,
+            f" of unit {unit}",
+        )
+        for unit in series
+    ]
+    shapes = [jax.tree.map(lambda a: a.shape[1:], unit[:2]) for unit in units]
+    for unit, shape in zip(series, shapes, strict=True):
+        if shape != shapes[0]:
+            raise ValueError(
+                f"Rows of (y, inputs) have shapes {shape} in unit {unit}, but {shapes[0]} in "
+                f"unit {first}. Give every unit the same columns, with NaN for those it lacks."
+            )
+    y, inputs = jax.tree.map(lambda *rows: np.concatenate(rows), *(unit[:2] for unit in units))
+    times = [unit.labels.times[0] for unit in units]
+    names = pd.Index(list(series), tupleize_cols=False)
+    return Observed(y, inputs, Labels(times, names, units[0].labels.columns))
+
+
+def in_the_form_that_fits(
+    y: Any, inputs: Any, panel: bool, attempt: Callable[[Observed], Result]
+) -> Result:
+    """Read the data in each form that they may be meant in, until `attempt` does not raise."""
+
+    def with_parts(parts: bool) -> Result:
+        return first_that_fits(variants(read(y, inputs, panel=panel, parts=parts)), attempt)
+
+    return first_that_fits([False, True][: 1 + (panel and isinstance(y, Mapping))], with_parts)
+
+
+def first_that_fits(candidates: Iterable[Any], attempt: Callable[[Any], Result]) -> Result:
+    errors: list[Exception] = []
+    for candidate in candidates:
+        try:
+            return attempt(candidate)
+        except (ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
+            errors.append(error)
+    raise min(errors, key=lambda e: isinstance(e, WrongForm) or "string indexing" in str(e))
+
+
+def variants(observed: Observed) -> list[Observed]:
+    """A table may mean rows, named columns or one series."""
+    y, inputs, labels = observed
+    pairs = itertools.product(_forms(y, labels, "y"), _forms(inputs, labels, "inputs"))
+    return [Observed(*pair, labels) for pair in pairs]
+
+
+def _forms(array: Tree, labels: Labels, name: str) -> list[Tree]:
+    axes = list(labels.columns.get(name, {}).values())
+    if len(axes) != 1 or not hasattr(array, "shape"):
+        return [array] + [jax.tree.map(_narrowed, array)] * (
+            name == "inputs" and isinstance(array, dict)
+        )
+    columns = {str(column): array[:, i] for i, column in enumerate(axes[0])}
+    named = [columns, jax.tree.map(_narrowed, columns)] * (len(columns) == len(axes[0]))
+    return [array, *named, *[array[:, 0]] * (array.shape[1] == 1)]
+
+
+def _narrowed(column: np.ndarray) -> np.ndarray:
+    """A column of whole numbers, such as a weekday, may serve as an index."""
+    whole = (
+        isinstance(column, np.ndarray)
+        and column.dtype.kind == "f"
+        and bool((np.abs(column) < 2**24).all())
+    )
+    return column.astype(np.int64) if whole and not (column % 1).any() else column
+
+
+def like(table: Any, columns: list[Any] | None, name: str) -> Any:
+    """`table` with these `columns`, in this order."""
+    if columns is None or (own := _names(table)) is None or own == columns:
+        return table
+    if sorted(map(str, own)) != sorted(map(str, columns)):
+        raise ValueError(f"The columns of {name} are {own}, but must be {columns}.")
+    return table.rename(columns=str)[list(map(str, columns))]
+
+
+def _names(table: Any) -> list[Any] | None:
+    return list(table.columns) if isinstance(table, pd.DataFrame) else None
+
+
+def _series(y: Any, inputs: Any, title: str, where: str) -> Observed:
+    indexes: dict[str, pd.Index] = {}
+    columns: dict[str, dict[str, Any]] = {}
+
+    def convert(value: Any, name: str, variable: str) -> Tree:
+        if isinstance(value, xr.Dataset):
+            value = dict(value.data_vars)
+        if isinstance(value, Mapping):
+            return {part: convert(value[part], f"{name}[{part!r}]", str(part)) for part in value}
+        if isinstance(value, xr.DataArray) and value.ndim:
+            value = value.transpose(_time_dimension(value), ...)
+            columns[variable] = {str(dim): value.get_index(dim) for dim in value.dims[1:]}
+            indexes[name + where] = value.get_index(value.dims[0])
+        elif isinstance(value, pd.Series | pd.DataFrame):
+            if isinstance(value, pd.DataFrame):
+                columns[variable] = {f"{variable}_dim_0": value.columns.to_flat_index()}
+            indexes[name + where] = value.index
+        return data.as_arrays(value, name + where)
+
+    y, inputs = (
+        convert(y, title, title),
+        None if inputs is None else convert(inputs, "inputs", "inputs"),
+    )
+    length = data.common_length(y, inputs, where)
+    observed = Observed(y, inputs, Labels([_common_times(indexes, length)], None, columns))
+    if title == "y":
+        data.check_finite(y, title + where)
+    return observed
+
+
+def _time_dimension(array: xr.DataArray) -> Any:
+    dated = (dim for dim in array.dims if dim == "time" or array[dim].dtype.kind == "M")
+    return next(dated, array.dims[0])
+
+
+def _common_times(indexes: dict[str, pd.Index], length: int) -> pd.Index:
+    """The one index that the data have. Plain row numbers agree with any."""
+    plain = pd.RangeIndex(length)
+    own = {name: _times(index, name) for name, index in indexes.items() if not index.equals(plain)}
+    first, times = next(iter(own.items()), ("", plain))
+    for name, other in own.items():
+        if not times.equals(other):
+            row = next((i for i in range(length) if times[i] != other[i]), 0)
+            raise ValueError(
+                f"The indexes differ in row {row}: {first} has {calendar.show(times[row])}, and "
+                f"{name} has {calendar.show(other[row])}. Align them, for example with .reindex()."
+            )
+    return times
+
+
+def _times(index: pd.Index, name: str) -> pd.Index:
+    if index.nlevels > 1:
+        raise ValueError(
+            f"The index of {name} has {index.nlevels} levels. For several series pass "
+            "panel=True; for one, make the index a single date."
+        )
+    times = calendar.as_times(index)
+    calendar.check_times(times, name)
+    return times

@@ -1,0 +1,128 @@
+"""Exact Poisson and binomial draws that vectorise over particles.
+
+JAX's own are several times slower, and its Poisson works in 32 bits, where the acceptance test is
+mere rounding error for a rate in the millions. Small means are drawn by inversion, and large ones
+by Hörmann's (1993) transformed rejection. Invalid arguments give -1, which is in no support.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from pgjax.numerics.fusion import stored
+from pgjax.numerics.noise import uniform_pairs
+
+_SMALL = 10.0  # a mean below this is inverted
+
+
+def poisson(key: Array, rate: ArrayLike) -> Array:
+    rate = jnp.asarray(rate, float)
+    valid = (rate >= 0) & (rate < jnp.iinfo(jnp.result_type(int)).max // 2)
+    rate = jnp.where(valid, rate, 0.0)
+    mean = jnp.maximum(rate, _SMALL)
+    mode, width = jnp.floor(mean), 0.931 + 2.53 * jnp.sqrt(mean)
+    log_peak = mode * _log_ratio(mean, mode) + (mode + 1 - mean) - _stirling_error(mode)
+    height = (1.1239 + 1.1328 / (width - 3.4)) * jnp.sqrt(2 * math.pi * (mode + 1))
+    hat = 0.02483 * width - 0.059, width, mean - mode + 0.43, height * jnp.exp(-log_peak)
+    count = _draw(key, rate, lambda k: rate, mode, hat, _falloff(mean, mode))
+    return jnp.where(valid, count, -1)
+
+
+def binomial(key: Array, total: ArrayLike, success: ArrayLike, failure: ArrayLike) -> Array:
+    """`failure` is 1 - `success`, which the caller may know more exactly."""
+    total, success, failure = jnp.broadcast_arrays(total, success, failure)
+    valid = (total >= 0) & (success >= 0) & (failure >= 0) & jnp.isfinite(total)
+    size = jnp.where(valid, total, 0).astype(float)
+    chance = jnp.where(valid, jnp.minimum(success, failure), 0.0)
+    mean = jnp.maximum(size * chance, _SMALL)
+    mode, sd = jnp.floor(mean + chance), jnp.sqrt(mean * (1 - chance))
+    width = 1.15 + 2.53 * sd
+    hat = (
+        0.0248 * width + 0.01 * chance - 0.0873,
+        width,
+        mean - mode + 0.5,
+        (2.83 + 5.1 / width) * sd,
+    )
+    successes, failures = _falloff(mean, mode), _falloff(size - mean, size - mode)
+    odds = chance / (1 - chance)
+    count = _draw(
+        key,
+        size * chance,
+        lambda k: odds * jnp.maximum(size - k, 0),
+        mode,
+        hat,
+        lambda offset: successes(offset) + failures(-offset),
+    )
+    return jnp.where(valid, jnp.where(success <= failure, count, total.astype(int) - count), -1)
+
+
+def _draw(
+    key: Array,
+    mean: Array,
+    growth: Callable[[int], Array],
+    mode: Array,
+    hat: tuple[Array, ...],
+    falloff: Callable[[Array], Array],
+) -> Array:
+    """`growth(k)` is (k + 1)·p(k + 1)/p(k), and `falloff(j)` is log p(mode + j)/p(mode)."""
+    words, (tail, width, centre, height) = jax.random.key_data(key), stored(hat)
+
+    def uniforms(attempt: Array | int) -> list[Array]:
+        return [u.reshape(mean.shape) for u in uniform_pairs(words, jnp.uint32(attempt), mean.size)]
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        number, kept = state
+        u, v = stored(uniforms(number))
+        u, edge = u - 0.5, 0.5 - jnp.abs(u - 0.5)
+        offset = jnp.floor((2 * tail / edge + width) * u + centre)
+        accepted = jnp.log(v * height / (tail / edge**2 + width)) <= falloff(offset)
+        return number + 1, jnp.where(jnp.isnan(kept) & accepted, offset, kept)
+
+    small = mean < _SMALL
+    start = jnp.int32(1), jnp.where(small, 0.0, jnp.nan).astype(mean.dtype)
+    offset = lax.while_loop(lambda state: jnp.isnan(state[1]).any(), attempt, start)[1]
+    inverted = _inverted(stored(uniforms(0)[0]), growth)
+    return jnp.where(small, inverted, mode.astype(int) + offset.astype(int))
+
+
+def _inverted(uniform: Array, growth: Callable[[int], Array]) -> Array:
+    """The mass beyond these terms is below the resolution of the uniform."""
+    masses = itertools.accumulate(
+        range(32 if uniform.dtype == jnp.float32 else 48),
+        lambda mass, k: mass * (growth(k) * (1 / (k + 1))),
+        initial=jnp.ones_like(uniform),
+    )
+    totals = list(itertools.accumulate(masses))
+    level = uniform * totals[-1]
+    return sum((total < level for total in totals[:-1]), jnp.zeros(uniform.shape, int))
+
+
+def _falloff(mean: Array, mode: Array) -> Callable[[Array], Array]:
+    """The log of mean^k / k! at `mode` + j, less that at `mode`, with nothing large to cancel."""
+    slope, error = stored((_log_ratio(mean, mode) + 1, _stirling_error(mode)))
+
+    def falloff(offset: Array) -> Array:
+        k = mode + offset
+        value = offset * slope - (k + 0.5) * jnp.log1p(offset / (mode + 1))
+        return jnp.where(k >= 0, value + error - _stirling_error(k), -jnp.inf)
+
+    return falloff
+
+
+def _log_ratio(mean: Array, mode: Array) -> Array:
+    return jnp.log1p((mean - mode - 1) / (mode + 1))
+
+
+def _stirling_error(k: Array) -> Array:
+    """log k! less (k + 1/2)·log(k + 1) - (k + 1) + log √(2π)."""
+    inverse = 1 / (k + 1)
+    error = inverse * (1 / 12 - inverse**2 * (1 / 360 - inverse**2 / 1260))
+    for j in range(4):
+        exact = math.lgamma(j + 1) - (j + 0.5) * math.log(j + 1) + j + 1 - math.log(math.tau) / 2
+        error = jnp.where(k == j, exact, error)
+    return error
