@@ -10,6 +10,7 @@ from pgjax.inference.datasets import group_of
 
 _LEVELS = (0.9, 0.5)
 _MOST_PANELS = 6
+_LEGEND = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 4, "frameon": False}
 _HISTORY = 4  # horizons of data before a forecast
 
 
@@ -41,13 +42,13 @@ def plot_states(
         if data:
             title, series = max(data.items(), key=lambda item: _fit_of(median, item[1]))
             # A state on another scale, such as a log variance, gets the data on a second axis.
-            own = axis if _fit_of(median, series) > 0 else axis.twinx()
+            own = axis if _fit_of(median, series) > 0 and not _is_flag(draws) else axis.twinx()
             _points(own, series)
             if own is not axis:
                 own.set_ylabel(title, color="0.4", parse_math=False)
                 axis.set_zorder(own.get_zorder() + 1)
                 axis.patch.set_visible(False)
-    axes[0].legend(loc="best", fontsize="small", ncols=4)
+    axes[0].legend(**_LEGEND)
     return axes[0] if len(axes) == 1 else axes
 
 
@@ -67,7 +68,7 @@ def plot_forecast(
         _bands(axis, draws, label)
         series = data.get(label, next(iter(data.values())))
         _points(axis, series.tail(time=history or max(_HISTORY * draws.sizes["time"], 40)))
-    axes[0].legend(loc="best", fontsize="small", ncols=4)
+    axes[0].legend(**_LEGEND)
     return axes[0] if len(axes) == 1 else axes
 
 
@@ -122,11 +123,15 @@ def _times(series: xr.DataArray) -> np.ndarray:
     return times if times.dtype.kind in "iufM" else np.char.replace(times.astype(str), "$", r"\$")
 
 
+def _is_flag(draws: xr.DataArray) -> bool:
+    return bool(((draws == 0) | (draws == 1) | draws.isnull()).all())
+
+
 def _bands(axis: Any, draws: xr.DataArray, label: str) -> xr.DataArray:
     times, table = _times(draws), draws.values.reshape(-1, draws.sizes["time"]).astype(float)
     quantile = np.nanquantile if np.isnan(table).any() else np.quantile
     # The median of a regime is all or nothing, and its mean is its probability.
-    is_flag = bool(np.isin(table[~np.isnan(table)], (0, 1)).all())
+    is_flag = _is_flag(draws)
     for level in () if is_flag else _LEVELS:
         low, high = quantile(table, [(1 - level) / 2, (1 + level) / 2], axis=0)
         if len(times) == 1:

@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
 from pgjax.kernels.backward import parent_carries
 from pgjax.kernels.forward import impossible_times
 from pgjax.kernels.state import PGState, holding
-from pgjax.laws.validity import argument_is_valid, arguments, parts
+from pgjax.laws.validity import argument_is_valid, arguments, core, parts
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget, Phase, Row
@@ -107,6 +108,9 @@ def _faults(latent: list[Site], observed: list[Site]) -> _Flags:
                 if name == "scale":
                     text += ", and write a part that has no noise as dist.Delta"
                 flags[_BAD_ARGUMENT, text] = invalid
+        if site.present is None and not isinstance(core(site.law), dist.MaskedDistribution):
+            text = f"{site.name!r} is NaN. Hide a gap with handlers.mask, or call pgjax.sample"
+            flags[_NAN_ARGUMENT, text] = jnp.isnan(site.value).any() & (index >= len(latent))
         total = site.log_densities().sum()
         text = f"the log density of {site.name!r} is NaN or +inf. Check the model's arithmetic"
         flags[_NAN_DENSITY, text] = ~(total < jnp.inf)

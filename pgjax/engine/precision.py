@@ -20,7 +20,7 @@ from pgjax.targets.model import ModelTarget
 
 _TOLERANCE = 0.03  # in the log density of the whole path
 _LARGEST_COUNT = 4096  # in a state: the log factorial of more is wrong in the third decimal
-_NUDGES = np.array([-61, -37, -19, -7, 0, 11, 29, 53])  # in gaps between neighbouring floats
+_NUDGES = np.array([-3001, -701, -97, -11, 0, 29, 307, 1709])  # in gaps between floats
 
 
 @contextlib.contextmanager
@@ -45,28 +45,33 @@ def warmed_up(
 
 
 def single_precision_suffices(model: ModelTarget, chains: Chain) -> bool:
-    """Whether the log density is smooth and nearly flat over the floats around a chain's state.
+    """Whether the log density follows its own slope over the floats around a chain's state.
 
-    It is rough if large terms cancel, as in the probability of a count of a million, and steep if
-    the posterior is about as narrow as the gap between floats.
+    It does not if large terms cancel, as in the probability of a count of a million. And that slope
+    is steep if the posterior is about as narrow as the gap between floats.
     """
     rng, state = np.random.default_rng(0), jax.tree.map(lambda a: np.asarray(a[0]), chains[:2])
 
     def is_count(a: np.ndarray) -> bool:
         return a.dtype.kind != "f" or bool((a == np.round(a)).all())
 
-    def nudged(a: np.ndarray) -> np.ndarray:
-        gap = 0 if is_count(a) else np.spacing(np.abs(a)) + _floor(a)
-        line = np.multiply.outer(_NUDGES, gap * rng.choice([-1, 1], a.shape))
-        return (a + line).astype(a.dtype)
+    def gap(a: np.ndarray) -> np.ndarray:
+        size = 0 if is_count(a) else np.spacing(np.abs(a)) + _floor(a)
+        return (size * rng.choice([-1, 1], a.shape)).astype(a.dtype)
 
+    gaps = jax.tree.map(gap, state)
+    line = jax.tree.map(
+        lambda a, g: (a + np.multiply.outer(_NUDGES, g)).astype(a.dtype), state, gaps
+    )
+    terms, slopes = np.asarray(_terms(model, line, gaps), float)
     counts = [np.abs(a * 1.0).max(initial=0) for a in jax.tree.leaves(state) if is_count(a)]
-    terms = np.asarray(_terms(model, *jax.tree.map(nudged, state)), float)
     if max(counts, default=0) > _LARGEST_COUNT or not np.isfinite(terms[_NUDGES == 0]).all():
         return False
-    terms = terms[:, np.isfinite(terms).all(0)]  # the rest lie at the edge of a support
-    (_, slope, _), squares, *_ = np.polyfit(_NUDGES, terms, 2, full=True)
-    return bool(np.sum(squares / (len(_NUDGES) - 3) + slope**2) < _TOLERANCE**2)
+    with np.errstate(invalid="ignore"):
+        errors = np.diff(terms, axis=0) - np.diff(_NUDGES)[:, None] * (slopes[1:] + slopes[:-1]) / 2
+    # What is not finite lies past the edge of a support.
+    errors, slope = (np.where(np.isfinite(a), a, 0) for a in (errors, slopes[_NUDGES == 0]))
+    return bool(np.sum((errors**2).mean(0) / 2 + slope**2) < _TOLERANCE**2)
 
 
 def _floor(a: np.ndarray) -> np.ndarray:
@@ -77,17 +82,23 @@ def _floor(a: np.ndarray) -> np.ndarray:
 def log_terms_at(model: ModelTarget, chains: Chain) -> np.ndarray:
     """The terms of the log density at some of the chains, by the function compiled above."""
     lanes = np.arange(len(_NUDGES)) % trees.length(chains)
-    return np.asarray(_terms(model, *jax.tree.map(lambda a: a[lanes], chains[:2])))[
-        : lanes.max() + 1
-    ]
+    states = jax.tree.map(lambda a: a[lanes], chains[:2])
+    still = jax.tree.map(lambda a: np.zeros(a.shape[1:], a.dtype), states)
+    return np.asarray(_terms(model, states, still))[0, : lanes.max() + 1]
 
 
 @jax.jit
-def _terms(model: ModelTarget, thetas: Theta, paths: Tree) -> Array:
-    def terms(theta: Theta, path: Tree) -> Array:
+def _terms(model: ModelTarget, states: tuple[Theta, Tree], direction: tuple[Theta, Tree]) -> Array:
+    """The terms of the log density at each state, and their slopes in one `direction`."""
+
+    def terms(state: tuple[Theta, Tree], distance: Array) -> Array:
+        def moved(a: Array, step: Array) -> Array:
+            return a + distance * step if jnp.issubdtype(a.dtype, jnp.floating) else a
+
+        theta, path = jax.tree.map(moved, state, direction)
         return jnp.append(model.log_terms(theta, path), model.log_prior(theta))
 
-    return jax.vmap(terms)(thetas, paths)
+    return jnp.stack(jax.vmap(lambda s: jax.jvp(partial(terms, s), (0.0,), (1.0,)))(states))
 
 
 @contextlib.contextmanager

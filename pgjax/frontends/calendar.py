@@ -105,10 +105,10 @@ def following(times: pd.Index, count: int) -> pd.Index:
 def _frequency(dates: Any) -> Any:
     if len(dates) < 3:
         return None
-    if (alias := pd.infer_freq(dates)) is not None:
-        return pd.tseries.frequencies.to_offset(alias)
+    if (inferred := pd.DatetimeIndex(dates, freq="infer").freq) is not None:
+        return inferred
     months = _months(dates)
     if months is not None and np.ptp(np.diff(months)) == 0:
         return pd.DateOffset(months=int(months[1] - months[0]))
     daily = np.median(np.diff(dates.to_numpy())) == np.timedelta64(1, "D")
-    return pd.offsets.BDay() if daily and (dates.dayofweek < 5).all() else None
+    return pd.offsets.BDay() if daily and (dates.day_of_week < 5).all() else None

@@ -55,7 +55,7 @@ class Labels:
         stacked = self.times[0].append(self.times[1:])
         if stacked.dtype.kind in "iufmM":
             union = stacked.unique().sort_values()
-            if len(union) <= _SPARSEST * self.lengths.max() or self.lengths.min() == 1:
+            if len(union) <= _SPARSEST * max(self.lengths.max(), 50):
                 return union, union.get_indexer(stacked)
         return pd.RangeIndex(self.lengths.max()) + self.skipped, self.position
 

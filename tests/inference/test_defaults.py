@@ -3,7 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
+import pandas as pd
+import pytest
 from scipy import special, stats
 from statsmodels.datasets import nile
 
@@ -16,6 +19,7 @@ from tests.exact import (
     kalman_filter,
     kalman_smoother,
 )
+from tests.frontends import scan_models
 
 
 def fit(model, y, **options):
@@ -180,3 +184,47 @@ def test_parts_without_noise_follow_their_parameters():
     np.testing.assert_array_equal(result.states["now"][..., 0], result.posterior["start"])
     np.testing.assert_array_equal(result.states["before"][..., 1:], result.states["now"][..., :-1])
     assert_chain_gaussian(result.states["now"], exact.mean[::2], exact.covariance[::2, ::2])
+
+
+@pytest.mark.parametrize("family", ["poisson", "binomial"])
+def test_counts_of_twenty_million_with_a_gap(family):
+    y = pd.Series([20_000_000, 20_011_000, None, 19_996_500], dtype="Int64")
+    total, centre = 80_000_000, np.log(1 / 3) if family == "binomial" else np.log(2e7)
+    laws = {
+        "poisson": lambda x: dist.Poisson(jnp.exp(x)),
+        "binomial": lambda x: dist.Binomial(total, logits=x),
+    }
+    model = pgjax.StateSpaceModel(
+        {},
+        lambda p, u: dist.Normal(centre, 5e-4),
+        lambda p, x, u: dist.Normal(x, 3e-4),
+        lambda p, x, u: laws[family](x),
+    )
+    grid, counts = (
+        centre + np.linspace(-3e-3, 3e-3, 600),
+        y.to_numpy(float, na_value=np.nan)[:, None],
+    )
+    table = stats.poisson.pmf(counts, np.exp(grid))
+    if family == "binomial":
+        table = stats.binom.pmf(counts, total, special.expit(grid))
+    steps = stats.norm.pdf(grid, grid[:, None], 3e-4)
+    exact, _ = forward_backward(
+        stats.norm.pdf(grid, centre, 5e-4), steps, np.nan_to_num(table, nan=1)
+    )
+    mean = exact @ grid
+    variance = (exact * (grid - mean[:, None]) ** 2).sum(1)
+    assert_chain_gaussian(fit(model, y).states["x"], mean, np.diag(variance), pairs=False)
+
+
+def test_gaps_in_a_numpyro_model():
+    y = np.array([np.nan, 1.4, 0.2, np.nan, 1.6, np.nan])
+    for model, system, name in (
+        (scan_models.running_sum, models.linear(6, 0.0, 1.0, 0.49, 1.0, 1.0), "level"),
+        (seen_after_the_scan, models.linear(6, 0.0, 0.8, 1.0, 1.0, 1.0), "x"),
+    ):
+        exact = kalman_smoother(system, y)
+        assert_chain_gaussian(fit(model, y, guide=False).states[name], exact.mean, exact.covariance)
+
+
+def seen_after_the_scan(y):
+    numpyro.sample("y", dist.Normal(scan_models.walk(len(y))[1], 1.0), obs=y)

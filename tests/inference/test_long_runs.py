@@ -1,0 +1,198 @@
+"""Checkpoints, Ctrl-C and the memory that draws take."""
+
+import dataclasses
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+import xarray as xr
+
+import pgjax
+from pgjax.inference import archive, checkpoint, store
+from tests import models
+
+
+def sample(seed=0, model=models.DRIFT, y=models.DRIFT_Y, **options):
+    options = {"num_warmup": 200, "num_samples": 900, "num_chains": 2, "progress": False} | options
+    return pgjax.sample(jax.random.key(seed), model, y, **options)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return sample()
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN_WRITES", 0.0)
+
+
+@pytest.fixture
+def folder(tmp_path, eager):
+    sample(checkpoint=tmp_path / "run")
+    return tmp_path / "run"
+
+
+class Killed(BaseException):
+    pass
+
+
+def on_write(monkeypatch, number, error):
+    """Raise `error` in place of the rename that would finish each of these writes."""
+    replace, count = os.replace, iter(range(10_000))
+
+    def failing(*paths):
+        if next(count) in number:
+            raise error
+        replace(*paths)
+
+    monkeypatch.setattr(archive.os, "replace", failing)
+
+
+@pytest.mark.parametrize("write", range(17))
+def test_a_run_resumes_from_before_any_write(write, tmp_path, unbroken, eager, monkeypatch):
+    on_write(monkeypatch, [write], Killed())
+    with pytest.raises(Killed):
+        sample(checkpoint=tmp_path)
+    xr.testing.assert_identical(sample(checkpoint=tmp_path), unbroken)
+
+
+def test_real_kills_in_warm_up_and_in_sampling(tmp_path, unbroken):
+    code = f"""if True:
+        import time
+        from tests.inference.test_long_runs import archive, checkpoint, sample
+        checkpoint.SECONDS_BETWEEN_WRITES, sync = 0.0, archive.os.fsync
+        archive.os.fsync = lambda file: (time.sleep(0.3), sync(file))
+        sample(checkpoint={str(tmp_path)!r})
+    """
+
+    def in_warm_up():
+        state = tmp_path / "state.npz"
+        return state.exists() and archive.read(state).get("run", {}).get("iteration")
+
+    for reached in in_warm_up, lambda: list(tmp_path.glob("draws-000000400*")):
+        with subprocess.Popen([sys.executable, "-c", code]) as process:
+            while not reached() and process.poll() is None:
+                time.sleep(0.02)
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+    assert 0 < archive.read(tmp_path / "state.npz")["draws"] < 900
+    xr.testing.assert_identical(sample(checkpoint=tmp_path), unbroken)
+
+
+def test_a_finished_run_is_extended_without_rewriting_its_draws(tmp_path, eager):
+    options = {"thinning": 2, "keep_paths": 7}
+    sample(num_samples=501, checkpoint=tmp_path, **options)
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("draws-*")}
+    size = (tmp_path / "state.npz").stat().st_size
+    extended, whole = sample(checkpoint=tmp_path, **options), sample(**options)
+    xr.testing.assert_identical(extended.states, whole.states)
+    xr.testing.assert_allclose(extended.state_summary.dataset, whole.state_summary.dataset)
+    xr.testing.assert_identical(extended.sample_stats, whole.sample_stats)
+    assert before == {path: path.stat().st_mtime_ns for path in before}
+    assert (tmp_path / "state.npz").stat().st_size < size + 16
+
+
+def test_a_failing_write_loses_nothing(tmp_path, unbroken, eager, monkeypatch):
+    on_write(monkeypatch, range(10, 1000), OSError("No space left on device"))
+    with pytest.warns(RuntimeWarning, match="could not be written.*No space"):
+        xr.testing.assert_identical(sample(checkpoint=tmp_path), unbroken)
+    monkeypatch.undo()
+    assert not list(tmp_path.glob("*.partial"))
+    xr.testing.assert_identical(sample(checkpoint=tmp_path), unbroken)
+
+
+def assert_refused(folder, message, **options):
+    before = contents(folder)
+    with pytest.raises(ValueError, match=f"{message}.*untouched"):
+        sample(checkpoint=folder, **options)
+    assert contents(folder) == before
+
+
+def test_another_run_is_refused(folder):
+    prior = {"drift": dist.Normal(0.0, 1.05), "step_sd": 0.8}
+    for message, options in {
+        "different key": {"seed": 1},
+        "different data": {"y": models.DRIFT_Y + np.eye(5)[2] / 1000},
+        "different num_chains": {"num_chains": 3},
+        "different guide": {"guide": False},
+        "num_samples=900": {"num_samples": 100},
+        "log density differs": {"model": dataclasses.replace(models.DRIFT, prior=prior)},
+        "parameters or states differ": {
+            "model": dataclasses.replace(models.DRIFT, prior=prior | {"spare": dist.Normal()})
+        },
+    }.items():
+        assert_refused(folder, message, **options)
+
+
+@pytest.mark.parametrize("name", ["state.npz", "draws-000000200.npz"])
+@pytest.mark.parametrize("damage", ["flipped", "cut", "gone", "pickle"])
+def test_a_damaged_checkpoint_is_refused(folder, name, damage):
+    path = folder / name
+    data = bytearray(path.read_bytes())
+    data[400] ^= 1
+    path.write_bytes(data if damage == "flipped" else data[: len(data) // 2])
+    if damage == "gone":
+        path.unlink()
+    if damage == "pickle":
+        np.savez(path, header=np.array([{}], object))
+    assert_refused(folder, "(damaged|no state.npz)")
+
+
+def test_draws_from_another_run_and_newer_formats_are_refused(folder, tmp_path):
+    sample(seed=1, checkpoint=tmp_path / "other")
+    shutil.copy(tmp_path / "other" / "draws-000000200.npz", folder)
+    assert_refused(folder, "belongs to another run")
+    archive.write(folder / "state.npz", archive.read(folder / "state.npz") | {"pgjax_format": 99})
+    assert_refused(folder, "format 99")
+
+
+def test_a_folder_that_holds_something_else_is_refused(tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    assert_refused(tmp_path, "holds thesis.tex")
+
+
+def test_ctrl_c_returns_the_draws_so_far(tmp_path, unbroken, monkeypatch):
+    put = store.Store.put
+
+    def interrupted(self, start, groups):
+        put(self, start, groups)
+        if start == 400:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(store.Store, "put", interrupted)
+    with pytest.warns(UserWarning, match="incomplete, with 400 of 900"):
+        fit = sample(checkpoint=tmp_path)
+    monkeypatch.undo()
+    assert not fit.attrs["complete"] and not fit.attrs["converged"]
+    np.testing.assert_array_equal(fit.states["x"], unbroken.states["x"][:, :400])
+    xr.testing.assert_identical(sample(checkpoint=tmp_path), unbroken)
+
+
+def test_draws_that_cannot_fit_are_refused_at_once():
+    with pytest.raises(MemoryError, match=r"8,0\d\d\.\d GB.*keep_paths"):
+        sample(y=np.zeros(100_000), num_samples=10_000_000)
+
+
+@pytest.mark.parametrize("keep_paths", [7, "summary"])
+def test_some_paths_and_summaries_of_all(unbroken, keep_paths):
+    fit, x = sample(keep_paths=keep_paths), unbroken.states["x"]
+    xr.testing.assert_identical(fit.posterior, unbroken.posterior)
+    xr.testing.assert_identical(fit.sample_stats, unbroken.sample_stats)
+    expected = x.mean(["chain", "draw"]), x.std(["chain", "draw"])
+    np.testing.assert_allclose(fit.state_summary["x"], expected, rtol=1e-4)
+    if keep_paths == 7:
+        xr.testing.assert_identical(fit.states["x"], x[:, ::7])
+    else:
+        assert "states" not in fit.children

@@ -1,0 +1,55 @@
+"""Poisson and binomial draws against SciPy, on both sides of each switch between methods."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+from pgjax.laws import counts
+from tests.exact import Mismatch, assert_frequencies
+
+KEYS = 400_000
+RATES = [0.0, 1e-3, 0.7, 9.99, 10.0, 14.3, 250.5, 2e7]
+TRIALS = [(0, 0.3), (5, 0.0), (5, 1.0), (7, 0.6), (20, 0.5), (21, 0.48), (760, 0.008), (763, 0.97)]
+TRIALS += [(100, 0.11), (10**6, 3e-6), (10**6, 0.2), (4 * 10**7, 0.5)]
+
+
+def assert_law(draws, law):
+    """In up to 60 bins, the outer ones deep in the tails."""
+    edges = np.unique(law.ppf(stats.norm.cdf(np.linspace(-4.5, 4.5, 59))))
+    chances = np.diff(np.r_[0, law.cdf(edges), 1])
+    assert draws.min() >= 0
+    assert_frequencies(np.searchsorted(edges, draws), chances)
+
+
+def many(draw):
+    return np.asarray(jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(0), KEYS))).T
+
+
+def check_poisson():
+    for rate, draws in zip(RATES, many(lambda k: counts.poisson(k, np.array(RATES))), strict=True):
+        assert_law(draws, stats.poisson(rate))
+
+
+def test_poisson(dtype):
+    check_poisson()
+
+
+def test_binomial(dtype):
+    totals, chances = map(np.array, zip(*TRIALS, strict=True))
+    columns = many(lambda key: counts.binomial(key, totals, chances, 1 - chances))
+    for (total, chance), draws in zip(TRIALS, columns, strict=True):
+        assert_law(draws, stats.binom(total, chance))
+
+
+def test_a_draw_that_is_never_rejected_fails(monkeypatch):
+    monkeypatch.setattr(counts, "_falloff", lambda mean, mode: lambda j: 0 * j)
+    with pytest.raises((Mismatch, AssertionError)):
+        check_poisson()
+
+
+def test_invalid_arguments_end_the_loop():
+    key, bad = jax.random.key(0), np.array([-1.0, np.nan, np.inf])
+    assert (counts.poisson(key, bad) == -1).all()
+    assert (counts.binomial(key, bad, 0.5, 0.5) == -1).all()
+    assert (counts.binomial(key, 50, bad, 1 - bad) == -1).all()
