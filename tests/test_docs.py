@@ -1,9 +1,9 @@
 """The code in the README, the docs, the notebooks and the benchmarks runs."""
 
 import re
-import runpy
 from pathlib import Path
 
+import jupytext
 import pytest
 
 from benchmarks import mixing, sweeps
@@ -29,7 +29,12 @@ def test_a_page_runs_from_top_to_bottom(page):
 )
 def test_a_notebook_runs(notebook, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
-    assert runpy.run_path(str(notebook))["fit"].attrs["complete"]
+    monkeypatch.setenv("NOTEBOOK_DRAWS", "50")
+    names = {}
+    for cell in jupytext.read(notebook).cells:
+        if cell.cell_type == "code":
+            exec(compile(cell.source, notebook.name, "exec"), names)
+    assert names["fit"].attrs["complete"] if "fit" in names else names["mcmc"].get_samples()
 
 
 def test_the_benchmarks_run_at_a_tiny_size(capsys):

@@ -39,7 +39,7 @@ class Window:
 
     def _design(self, z: np.ndarray) -> np.ndarray:
         assert self._origin is not None
-        return np.column_stack([np.ones(len(z), z.dtype), z - self._origin[0]])
+        return np.column_stack([np.ones(len(z), z.dtype), _regressors(z - self._origin[0])])
 
     def series(self, pick: Callable[[Evidence], Any]) -> np.ndarray:
         """One field, with leading axes (chain, iteration)."""
@@ -72,6 +72,7 @@ class Window:
         """Regress the path on z, shrinking towards the `old` slope."""
         assert self._origin is not None
         z, (z_origin, origin) = self.z, self._origin
+        z, z_origin = _regressors(z), _regressors(z_origin)
         count, size = z.shape
         centre, mean = z.mean(0), self._products[0] / count
         cross = self._products[1:] - np.outer(centre - z_origin, self._products[0])
@@ -89,6 +90,11 @@ class Window:
             centre,
         )
         return Anchor(*(np.ascontiguousarray(a, origin.dtype) for a in fitted))
+
+
+def _regressors(z: np.ndarray) -> np.ndarray:
+    """With many parameters a slope would be mostly noise, and as large as their number times T."""
+    return z if z.shape[-1] <= LARGEST_DENSE_METRIC else z[..., :0]
 
 
 def single_proposal(centre: np.ndarray, covariance: np.ndarray, dtype: Any) -> Proposal:

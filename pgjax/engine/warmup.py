@@ -120,7 +120,7 @@ class Warmup:
                 return run
             run = run._replace(plan=replace(run.plan, records_path=False))
             anchor, theta = window.anchor(None), jax.tree.map(lambda a: a[0], run.chains.theta)
-            peak = Peak(anchor.centre, np.diag(window.z.std(0) + 1e-30), anchor.path, 0.0, theta)
+            peak = Peak(window.z.mean(0), np.diag(window.z.std(0) + 1e-30), anchor.path, 0.0, theta)
             if verdict := self._judge(self._generator(run.iteration), peak, anchor):
                 return self._guided(run, verdict, peak)
         plan = planner.revised(self._model, self._options, run.plan, window.update_rate)

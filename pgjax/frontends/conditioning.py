@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from jax import Array
 
 from pgjax.frontends import data as arrays
 from pgjax.frontends.functions import OBSERVATION, Functions, Moment, parts_of
@@ -16,21 +15,21 @@ from pgjax.frontends.labels import Labels
 from pgjax.frontends.reading import Observed, WrongForm
 from pgjax.laws.validity import Law
 from pgjax.numerics import trees
-from pgjax.numerics.trees import Tree
+from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.layout import layout_of
 from pgjax.targets.model import ModelTarget
-from pgjax.targets.program import Proposal, Recursion
+from pgjax.targets.program import Proposal, Recursion, Starts
 
 if TYPE_CHECKING:
     from pgjax.frontends.state_space import StateSpaceModel
 
 
 class _Panel(NamedTuple):
-    t: Array  # of each row
-    unit: Array
-    steps: Array  # the rows that have a state
-    starts: Array  # among those, the first of each unit
+    t: AnyArray  # of each row
+    unit: AnyArray
+    steps: AnyArray  # the rows that have a state
+    starts: Starts  # among those
 
 
 class _Data(NamedTuple):
@@ -48,8 +47,8 @@ def conditioned(
     panel = None
     if labels.units is not None:
         steps = np.flatnonzero(labels.position >= model.lags)
-        starts = np.flatnonzero(labels.position[steps] == model.lags)
-        panel = _Panel(labels.position, labels.unit, steps, starts)  # pyright: ignore[reportArgumentType]
+        starts = Starts.at(labels.position[steps] == model.lags)
+        panel = _Panel(labels.position, labels.unit, steps, starts)
     program = _Program(model, arrays.may_have_gaps(y), keep_point_masses, labels.after(model.lags))
     target = ModelTarget(jax.tree.map(jnp.asarray, _Data(y, inputs, panel)), program)
     _check_gaps(y, target.layout.inseparable, labels)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax import Array, lax
+from jax import Array
 from numpyro.distributions import constraints, transforms
 
 from pgjax.laws.density import standardise
@@ -67,9 +67,8 @@ class GaussianForm(NamedTuple):
     scale: Array  # elementwise, or a Cholesky factor if `correlated`
     correlated: bool = False
 
-    def residual(self, coordinates: Array) -> Array:
-        """Standardised, with the scale held fixed under differentiation."""
-        scale, gap = lax.stop_gradient(jnp.asarray(self.scale, float)), coordinates - self.centre
+    def standardised(self, gap: Array) -> Array:
+        scale = jnp.asarray(self.scale, float)
         return standardise(scale, gap) if self.correlated else gap * (1 / scale)
 
     def spread(self) -> Array:

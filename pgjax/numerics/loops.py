@@ -71,6 +71,8 @@ def _partition(
 
     def is_costly(equation: JaxprEqn) -> bool:
         names = {e.primitive.name for e in jaxprs.nested([equation])}
+        if mode == "differentiable" and not names.isdisjoint({"gather", "dynamic_slice"}):
+            return True  # inside the loop, each step would add to the gradient of the whole table
         if mode == "wide" and not by_row.isdisjoint(equation.outvars):
             return not names.isdisjoint({"lgamma", "rem"})
         return not names <= jaxprs.CHEAP

@@ -17,7 +17,7 @@ def length(tree: Tree) -> int:
     return len(jax.tree.leaves(tree)[0])
 
 
-def take(tree: Tree, index: ArrayLike) -> Tree:
+def take(tree: Tree, index: ArrayLike | slice) -> Tree:
     """Index the leading axis. The index must be in range: skipping the check is faster."""
     return jax.tree.map(
         lambda a: (

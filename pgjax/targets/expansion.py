@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pgjax.laws.coordinates import gaussian_form, natural_chart
+from pgjax.laws.coordinates import GaussianForm, gaussian_form, natural_chart
 from pgjax.laws.validity import Law
 from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.algebra import simplified
@@ -124,13 +124,19 @@ class _Observation(NamedTuple):
 
 
 def _transition(charts: Charts, phase: Phase, carry: Tree, row: Row, anchor: Array) -> _Transition:
-    def local(s: Array, v: Array) -> tuple[Array, Array]:
+    def gaps(s: Array, v: Array) -> tuple[list[tuple[GaussianForm, Array]], Tree, trees.Cursor]:
         visit, cursor = charts.visit(phase, charts.with_state(carry, s), row, v)[0], trees.Cursor(v)
-        noise = [_residual(site.law, cursor) for site in visit.sites.latent.values()]
-        padding = [v[cursor.used :]] if cursor.used < len(v) else []
-        return trees.join(noise + padding), charts.state(visit.carry)
+        return [_gap(site.law, cursor) for site in visit.sites.latent.values()], visit.carry, cursor
 
     point = charts.state(carry), anchor
+    forms = [form for form, _ in gaps(*point)[0]]  # the scales stay those at the anchor
+
+    def local(s: Array, v: Array) -> tuple[Array, Array]:
+        sites, new_carry, cursor = gaps(s, v)
+        noise = [form.standardised(gap) for form, (_, gap) in zip(forms, sites, strict=True)]
+        padding = [v[cursor.used :]] if cursor.used < len(v) else []
+        return trees.join(noise + padding), charts.state(new_carry)
+
     traced = simplified(local, *point)
     (by_parent, carry_by_parent), (by_draw, carry_by_draw) = (
         jax.jacfwd(traced, argument)(*point) for argument in range(2)
@@ -172,7 +178,7 @@ def _observation(charts: Charts, carry: Tree, row: Row, anchor: Array) -> _Obser
     )
 
 
-def _residual(law: Law, cursor: trees.Cursor) -> Array:
+def _gap(law: Law, cursor: trees.Cursor) -> tuple[GaussianForm, Array]:
     form = gaussian_form(law)
     assert form is not None
-    return form.residual(cursor(natural_chart(law).shape(law)))
+    return form, cursor(natural_chart(law).shape(law)) - form.centre

@@ -58,7 +58,7 @@ class ModelSteps(Steps):
             self.start = jax.tree.map(lambda s: jnp.ones(s.shape, s.dtype), layout.carry)
         self._starts, is_first = recursion.starts, jnp.arange(trees.length(recursion.rows)) == 0
         if self._starts is not None:
-            self.restarts = is_first = is_first.at[self._starts].set(True)
+            self.restarts = is_first = self._starts.flags
         self.rows = Row(is_first, recursion.rows)
         self.recall = (lambda draw: draw) if layout.markov else None
 
@@ -153,16 +153,14 @@ class ModelSteps(Steps):
 
         # Each phase sees only its own rows here, as an unused one could put NaN in a gradient.
         def terms(phase: Phase, rows: Any) -> Array:
-            own = jax.tree.map(lambda a: a[rows], inputs)
-            return stored(jax.vmap(partial(self.log_step, phase))(*own))
+            return stored(jax.vmap(partial(self.log_step, phase))(*trees.take(inputs, rows)))
 
         if self._starts is None:
             steps = jnp.append(terms(self.first, slice(1)), terms(self.later, slice(1, None)))
         else:
-            count = len(self.rows.is_first)
-            later = jnp.flatnonzero(~self.rows.is_first, size=count - len(self._starts))
-            steps = jnp.zeros(count).at[self._starts].set(terms(self.first, self._starts))
-            steps = steps.at[later].set(terms(self.later, later))
+            _, first, later, order = self._starts
+            both = stored(jnp.append(terms(self.first, first), terms(self.later, later)))
+            steps = trees.take(both, order)
         return add_logs(stored(steps), jax.vmap(self.log_observation)(*inputs))
 
     def report(self, carry: Tree, row: Row, draw: Tree) -> Tree:

@@ -3,13 +3,28 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from jax import Array
 
 from pgjax.laws.validity import Law
-from pgjax.numerics.trees import Tree
+from pgjax.numerics.trees import AnyArray, Tree
 
 Step = Callable[[Tree, Tree], tuple[Tree, Tree]]  # (carry, row) -> (carry, what to report)
 Proposal = Callable[[Tree, Tree], tuple[dict[str, Law], Array | bool]]  # laws by site; use them?
+
+
+class Starts(NamedTuple):
+    """Where a panel's series begin, in the forms that spare each iteration a search."""
+
+    flags: AnyArray  # (T,)
+    first: AnyArray  # the rows that are flagged
+    later: AnyArray  # the others
+    order: AnyArray  # (T,), each row's place among `first` followed by `later`
+
+    @classmethod
+    def at(cls, flags: np.ndarray) -> "Starts":
+        first, later = np.flatnonzero(flags), np.flatnonzero(~flags)
+        return cls(flags, first, later, np.argsort(np.concatenate([first, later])))
 
 
 class Recursion(NamedTuple):
@@ -25,7 +40,7 @@ class Recursion(NamedTuple):
     proposal: Proposal | None = None
     first_proposal: Proposal | None = None
     fixed: dict[str, Array] | None = None  # parameters that are not sampled
-    starts: Array | None = None  # in a panel, the rows at which `first` begins a new series
+    starts: Starts | None = None  # in a panel, `first` begins each series
 
 
 class Program(Protocol):
