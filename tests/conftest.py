@@ -1,8 +1,10 @@
 import jax
+import matplotlib
 import numpy as np
 import pytest
 from hypothesis import settings
 
+matplotlib.use("agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 

@@ -28,7 +28,6 @@ def test_a_page_runs_from_top_to_bottom(page):
     "notebook", sorted(ROOT.glob("notebooks/*.py")), ids=lambda path: path.name
 )
 def test_a_notebook_runs(notebook, monkeypatch):
-    monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setenv("NOTEBOOK_DRAWS", "50")
     names = {}
     for cell in jupytext.read(notebook).cells:

@@ -174,7 +174,6 @@ def test_a_filter_that_dies_names_the_date():
 
 
 def test_the_plots_show_the_numbers_and_keep_names_as_text(fit):
-    pyplot.switch_backend("agg")
     name = r"$\cost$"
     fit = fit.copy()
     ahead = pgjax.forecast(KEY, MODEL, fit, inputs=INPUTS[7:])
