@@ -96,4 +96,4 @@ def _filter(
 
     uniforms = jax.random.uniform(even_key, (target.length,))
     rows = steps.rows, parent_carries(steps, system), system.particles, system.log_weights, uniforms
-    return system, jax.lax.map(evenly_weighted, rows), log_totals
+    return system, target.program.states(jax.lax.map(evenly_weighted, rows)), log_totals

@@ -11,12 +11,12 @@ from jax.experimental import checkify
 
 from pgjax.frontends.functions import Functions, Moment
 from pgjax.frontends.state_space import StateSpaceModel
-from pgjax.laws.draws import Sampler
-from pgjax.laws.validity import Law, can_draw
+from pgjax.laws.draws import placeholder
+from pgjax.laws.validity import Law
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
-from pgjax.targets.layout import placeholder
+from pgjax.targets.simulator import Running, idle_key
 from pgjax.targets.sites import Sites
 
 # Whether each series starts from `initial`, goes on from a given state, or has all states given.
@@ -47,27 +47,12 @@ class Generated(NamedTuple):
     sites: Theta  # the latent sites of `initial` and `transition`
 
 
-class _Draws:
-    """Chooses each site's value at random, unless it is `given`."""
-
-    def __init__(self, key: Array, given: Mapping[str, Array]) -> None:
-        self._key, self._given, self.valid = key, given, jnp.array(True)
-
-    def __call__(self, name: str, law: Law) -> Array:
-        if name in self._given:
-            return jnp.asarray(self._given[name], placeholder(law).dtype)
-        self._key, key = jax.random.split(self._key)
-        value = Sampler.draw(key, law)
-        self.valid &= can_draw(law, value)
-        return value
-
-
 def outline(model: StateSpaceModel, schedule: Schedule) -> tuple[Sites, Tree, Tree]:
     """Under tracing: the prior's sites, a state and a row of y, in their shapes and types."""
     head, now = Sites(_blank), schedule.moment(0)
     functions = head.run(Functions, model)
-    first = Sites(_blank).run(functions.initial, now)
-    later = Sites(_blank).run(functions.transition, first, now)
+    first = Running(idle_key()).run(functions.initial, now)
+    later = Running(idle_key()).run(functions.transition, first, now)
     state = jax.tree.map(lambda a, b: jnp.asarray(a + b), first, later)
     return head, state, _each(placeholder, Sites(_blank).run(functions.observation, state, now))
 
@@ -92,22 +77,20 @@ def generate(
 
     def one(key: Array, given: Theta, xs: Tree) -> Generated:
         prior_key, rows_key = jax.random.split(key)
-        prior = _Draws(prior_key, given)
-        head = Sites(prior)
+        head = Running(prior_key, given)
         functions = head.run(Functions, model)
 
         def step(carry: Tree, row: Array) -> tuple[Tree, Tree]:
             now, is_first = schedule.moment(row), schedule.is_first[row]
             keys = jax.random.split(jax.random.fold_in(rows_key, row), 3)
             start = blank if mode != "continue" else trees.cast(trees.take(xs, now.unit), blank)
-            x, past, valid = trees.select(is_first, (start, now.past, prior.valid), carry)
+            x, past, valid = trees.select(is_first, (start, now.past, head.valid), carry)
             now = now._replace(past=past)
 
             def drawn(key: Array, function: Callable[..., Tree], *args: Any) -> Tree:
-                draws = _Draws(key, {})
-                sites = Sites(draws)
+                sites = Running(key)
                 state = trees.cast(sites.run(function, *args, now), blank)
-                return state, draws.valid, {n: site.value for n, site in sites.latent.items()}
+                return state, sites.valid, {n: site.value for n, site in sites.latent.items()}
 
             if mode == "hold":
                 x, proper, sites = trees.cast(trees.take(xs, row), blank), True, {}
@@ -118,8 +101,8 @@ def generate(
                 x, proper = trees.select(is_first, (first, first_proper), (x, proper))
                 shared = {n: jnp.where(is_first, own[n], sites[n]) for n in own if n in sites}
                 sites = own | sites | shared
-            draws = _Draws(keys[2], {})
-            y = _each(partial(draws, ""), Sites(draws).run(functions.observation, x, now))
+            draws = Running(keys[2])
+            y = _each(partial(draws.draw, ""), Sites(_blank).run(functions.observation, x, now))
             valid &= proper & draws.valid
             if past is not None:
                 past = jax.tree.map(
@@ -127,7 +110,7 @@ def generate(
                 )
             return (x, past, valid), (x, y, valid, sites)
 
-        start = blank, trees.take(schedule.past, 0), prior.valid
+        start = blank, trees.take(schedule.past, 0), head.valid
         made = lax.scan(step, start, jnp.arange(len(schedule.t)))[1]
         theta = {name: site.value for name, site in head.latent.items()}
         return Generated(theta | head.deterministic, *made)
@@ -146,7 +129,7 @@ def reads_out_of_range(model: StateSpaceModel, schedule: Schedule, fresh: bool) 
 
     def fails(function: Callable[..., Any], *args: Any) -> Array:
         def run(*args: Any) -> None:
-            Sites(_blank).run(function, *args)
+            Running(idle_key()).run(function, *args)
 
         error: Any = checkify.checkify(run, checkify.index_checks)(*args)[0]
         return jnp.array([False, *error._pred.values()]).any()

@@ -149,7 +149,7 @@ def _shapes(model: StateSpaceModel, schedule: Schedule) -> Tree:
         given, drawn = trees.row_shapes(trees.take(schedule.past, 0)), y
         if jax.tree.map(lambda a: a.shape, given) != jax.tree.map(lambda a: a.shape, drawn):
             raise ValueError(f"A row of y is {given}, but the model draws {drawn}. Match them.")
-    factors = [site.value for site in head.observed if site.name not in head.deterministic]
+    factors = [site.value for site in head.observed]
     return {name: site.value for name, site in head.latent.items()}, state, y, factors or None
 
 

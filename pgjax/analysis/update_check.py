@@ -73,10 +73,14 @@ def check_update(
     """
     check_key(key)
     check_count("num_draws", num_draws, 1000)
+    if not isinstance(model, StateSpaceModel):
+        raise TypeError("check_update needs a StateSpaceModel, from which it can draw series.")
     observed = pose(model, y, inputs, panel).observed
     if length is not None:
         check_count("length", length, 1)
-        observed = _shortened(observed, getattr(model, "lags", 0) + length)
+        observed = _shortened(observed, model.lags + length)
+    if (layout := conditioned(model, observed).layout).is_simulator and not layout.markov:
+        raise ValueError("check_update cannot replay these sub-steps. Write them as a Python loop.")
     draw_key, update_key = jax.random.split(key)
     made = Scenario(model, observed).prior_draws(draw_key, {}, num_draws)
     with double_precision(partial(one_step, conditioned(model, observed))):

@@ -7,7 +7,7 @@ import numpy as np
 
 from pgjax.engine.chunks import Batch, Evidence
 from pgjax.moves.hamiltonian import Metric
-from pgjax.moves.whitened import Proposal
+from pgjax.moves.tries import Proposal
 from pgjax.targets.guided import Anchor
 
 COMPONENTS = 9
@@ -56,11 +56,14 @@ class Window:
         return self.changes.mean(0) / self.iterations
 
     @property
-    def nearly_independent(self) -> bool:
-        """Whether successive draws of z, about the mean of all chains, are weakly correlated."""
+    def correlation(self) -> float:
+        """The largest of successive draws of z, about the mean of all chains."""
         z = self.series(lambda evidence: evidence.z)
         z = z - z.mean((0, 1))
-        return bool(((z[:, 1:] * z[:, :-1]).mean((0, 1)) < 0.4 * (z**2).mean((0, 1))).all())
+        lagged, spread = (z[:, 1:] * z[:, :-1]).mean((0, 1)), (z**2).mean((0, 1))
+        return float(
+            np.divide(lagged, spread, np.ones_like(spread), where=spread > 0).max(initial=0)
+        )
 
     @property
     def skewed(self) -> bool:
@@ -97,20 +100,23 @@ def _regressors(z: np.ndarray) -> np.ndarray:
     return z if z.shape[-1] <= LARGEST_DENSE_METRIC else z[..., :0]
 
 
-def single_proposal(centre: np.ndarray, covariance: np.ndarray, dtype: Any) -> Proposal:
-    """One Student-t, in the shape of a mixture."""
-    centres, covariances = (np.repeat(a[None], COMPONENTS, 0) for a in (centre, covariance))
-    return _proposal(np.full(COMPONENTS, 1 / COMPONENTS), centres, covariances, dtype)
+def even_proposal(centres: Any, covariances: Any, dtype: Any) -> Proposal:
+    """A Student-t at each of a few centres, in the shape of a full mixture."""
+    which = np.arange(COMPONENTS) % len(centres)
+    shares = np.full(COMPONENTS, 1 / COMPONENTS)
+    return _proposal(shares, np.array(centres)[which], np.array(covariances)[which], dtype)
 
 
-def fit_proposal(window: Window, old: Proposal) -> Proposal:
+def fit_proposal(window: Window, old: Proposal, moved: np.ndarray) -> Proposal:
     """A broad Student-t, and narrower ones fitted by EM that follow skew and curved ridges.
 
     Half of those fit the posterior. The rest fit a power of it below one, and so cover the ends
-    of its ridges, where a chain would otherwise stick.
+    of its ridges, where a chain would otherwise stick. `moved` holds the chains' own draws.
     """
     size, dtype = old.centres.shape[1], old.centres.dtype
     z, count = _resampled_tries(window, 1.0)
+    if count < 3 * size + 2 and len(draws := np.unique(moved, axis=0)) > count:
+        z, count = moved, len(draws) / 4  # the proposal is far off, and the chains know better
     if count < size + 2:
         return old
     # The old fit counts as a few draws, so that a poor window cannot collapse it.
@@ -118,7 +124,7 @@ def fit_proposal(window: Window, old: Proposal) -> Proposal:
     before, centre = np.asarray(old.factors[0], float), z.mean(0)
     covariance = (1 - weight) * np.atleast_2d(np.cov(z.T)) + weight * before @ before.T
     if count < 10 * size * COMPONENTS:
-        return single_proposal(centre, covariance, dtype)
+        return even_proposal([centre], [covariance], dtype)
 
     factor, parts = np.linalg.cholesky(covariance), [([0.1], centre[None], covariance[None])]
     for points in z, _resampled_tries(window, max(1 - _FLATTENING / (size + 3), 0.4))[0]:
@@ -156,8 +162,6 @@ def _resampled_tries(window: Window, power: float) -> tuple[np.ndarray, float]:
     points = z.reshape(-1, z.shape[-1])
     if len(points) == 0:
         return points, 0.0
-    # Each iteration's densities have a constant of their own.
-    log_density = log_density - np.logaddexp.reduce(log_density - log_proposal, 1, keepdims=True)
     log_weights = (power * log_density - log_proposal).ravel()
     weights = np.exp(log_weights - log_weights.max())
     weights = np.minimum(weights, weights.mean() * np.sqrt(len(weights)))  # Ionides (2008)

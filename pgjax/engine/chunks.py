@@ -69,11 +69,10 @@ def advance(
 ) -> Iterator[tuple[Run, Batch]]:
     """Make `count` iterations, keeping every `thinning`-th, and yield after each chunk."""
     plan, num_chains = run.plan, trees.length(run.chains)
-    particles = sum(sweep.num_particles for sweep in (plan.plain, plan.guided) if sweep)
     group = _group_size(plan, num_chains)
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(run.chains.path)) // num_chains
     rows = int(np.clip(_CHUNK_BYTES // size, 1, _CHUNK_DRAWS))
-    kept = int(np.clip(_CHUNK_WORK // (particles * model.length * thinning), 1, rows))
+    kept = int(np.clip(_CHUNK_WORK // (_work(model, plan) * thinning), 1, rows))
     end = run.iteration + count
     while run.iteration < end:
         steps = min(kept * thinning, end - run.iteration)
@@ -86,6 +85,15 @@ def advance(
         chains, batch = _gather(results, steps // thinning)
         run = run._replace(chains=chains, iteration=run.iteration + steps)
         yield run, batch
+
+
+def _work(model: ModelTarget, plan: Plan) -> int:
+    """Roughly what an iteration costs, in steps of a particle with one coordinate."""
+    layout = model.layout
+    particles = sum(sweep.num_particles for sweep in plan.sweeps)
+    particles = particles * plan.tries if plan.marginal else particles + plan.tries
+    width = sum(leaf.size for leaf in jax.tree.leaves(layout.draw)) + 4 * layout.demand.keys
+    return (particles + 16 * bool(plan.hamiltonian) + 1) * width * layout.length
 
 
 def _group_size(plan: Plan, num_chains: int) -> int:

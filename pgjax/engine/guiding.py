@@ -6,14 +6,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from pgjax.engine.laplace import Probe, probe
-from pgjax.engine.search import POPULATION, Peak, climb
+from pgjax.engine.laplace import LaplaceLandscape, Probe, probe
+from pgjax.engine.search import NEGLIGIBLE, POPULATION, Peak, find_peaks
 from pgjax.engine.start import Start
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.guided import Anchor
 from pgjax.targets.model import ModelTarget
 
-_NEGLIGIBLE = 8.0  # a peak this far below the best, in log evidence, holds no mass that matters
 _WORST_VARIANCE = 2.0  # of a step's log weight, past which a guide is no better than none
 _BLOCK_VARIANCE = 0.25  # of a block's log weight
 _TAIL_EXCESS = 1.0  # in the mean log weight of a step, at three times the usual noise
@@ -27,21 +26,14 @@ class Verdict(NamedTuple):
     draws: Probe  # of θ and the path, from the approximation
 
 
-def find_peaks(
+def only_peak(
     rng: np.random.Generator, model: ModelTarget, starts: list[Start], spread: np.ndarray
-) -> list[Peak]:
-    """The distinct peaks of the posterior of θ that matter, highest first."""
-    found: list[Peak] = []
-    for start in starts if len(spread) else starts[:1]:
-        if peak := climb(rng, model, start, spread, found):
-            found.append(peak)
-
-    def mass(peak: Peak) -> float:
-        return peak.log_evidence + np.linalg.slogdet(peak.factor)[1]
-
-    found.sort(key=mass, reverse=True)
-    rivals = [peak for peak in found[1:] if mass(peak) > mass(found[0]) - _NEGLIGIBLE]
-    return found[:1] + [peak for peak in rivals if _apart(model, found[0], peak)]
+) -> Peak | None:
+    """The peak of the posterior of θ; None if there are several, or none."""
+    peaks = find_peaks(rng, (LaplaceLandscape(model, start) for start in starts), np.diag(spread))
+    return (
+        None if not peaks or any(_apart(model, peaks[0], peak) for peak in peaks[1:]) else peaks[0]
+    )
 
 
 def _apart(model: ModelTarget, first: Peak, second: Peak) -> bool:
@@ -49,7 +41,7 @@ def _apart(model: ModelTarget, first: Peak, second: Peak) -> bool:
     line = np.linspace(first.centre, second.centre, POPULATION)
     anchors = np.linspace(first.mode, second.mode, POPULATION)
     heights = probe(model, second.theta, line, anchors, 15).log_evidence
-    return bool(heights.min() < min(heights[0], heights[-1]) - _NEGLIGIBLE)
+    return bool(heights.min() < min(heights[0], heights[-1]) - NEGLIGIBLE)
 
 
 def judge(

@@ -11,13 +11,16 @@ from jax import Array, lax
 from pgjax.kernels.forward import MOST_IN_ADVANCE, impossible_times
 from pgjax.kernels.gibbs import Update, renew_path, run_update
 from pgjax.kernels.lookahead import bounded_memory
-from pgjax.kernels.state import holding
+from pgjax.kernels.state import first_failure, holding
 from pgjax.moves.given_path import continuous_move, discrete_move
 from pgjax.moves.hamiltonian import Metric, Trajectory, adapt_step
-from pgjax.moves.whitened import Proposal, gradient_move, multiple_try_move
+from pgjax.moves.marginal import enumerated_hamiltonian, enumerated_tries, particle_move
+from pgjax.moves.tries import Proposal
+from pgjax.moves.whitened import gradient_move, multiple_try_move
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.blocks import Blocks
+from pgjax.targets.enumeration import Enumeration
 from pgjax.targets.feynman_kac import Steps, Theta
 from pgjax.targets.guided import Anchor, Guided, GuidedSteps
 from pgjax.targets.mirrored import Mirrored
@@ -38,21 +41,28 @@ class Sweep(NamedTuple):
 class Plan:
     """What an iteration does. It is static: each new plan compiles again."""
 
-    method: str
+    method: str  # how the path is drawn: by a sweep's method, "marginal" or "enumeration"
     plain: Sweep | None  # with the model's own proposals
     guided: Sweep | None = None
     update: Update | None = None
     continuous: tuple[str, ...] = ()  # the parameters that pgjax moves
     discrete: tuple[str, ...] = ()
-    tries: int = 0  # of the whitened multiple-try move
+    tries: int = 0  # of θ, in a whitened, marginal or enumerated move
     records_path: bool = False  # in coordinates, for warm-up to fit an anchor to
+    marginal: Sweep | None = None  # the filters of the marginal move, which also renew the path
 
     @property
     def hamiltonian(self) -> str | None:
         """Which gradient move is made, if any."""
         if self.continuous and self.plain:
             return "given_path"
-        return "whitened" if self.continuous and not self.tries else None
+        if not self.continuous or self.tries:
+            return None
+        return "whitened" if self.guided else self.method
+
+    @property
+    def sweeps(self) -> list[Sweep]:
+        return [sweep for sweep in (self.guided, self.marginal, self.plain) if sweep]
 
 
 class Tuning(NamedTuple):
@@ -111,8 +121,12 @@ def iterate(
             # Beside a plain sweep the guide is in doubt, so it gets only every other iteration.
             now = lax.cond(jax.random.bernoulli(next(keys)), lambda: guided()[0], lambda: now)
         now = _sweep(next(keys), model, plan.method, plan.plain, model.at(now.theta), now)
-    else:
+    elif plan.guided is not None:
         now, trajectory = guided()
+    else:
+        now, trajectory = _INTEGRATED[plan.method](
+            (next(keys), next(keys)), model, plan, tuning, metric, now
+        )
 
     if trajectory is not None:
         metric = trees.select(adapt, adapt_step(metric, trajectory.acceptance), metric)
@@ -142,6 +156,49 @@ def _guided(
         now = now._replace(acceptance=moved.accepted.astype(float))
     steps = target.at(now.theta) if moved is None else moved.steps
     return _sweep(keys[1], model, plan.method, plan.guided, steps, now), trajectory
+
+
+def _marginal(
+    keys: tuple[Array, Array],
+    model: ModelTarget,
+    plan: Plan,
+    tuning: Tuning,
+    metric: Metric,
+    now: _Swept,
+) -> tuple[_Swept, None]:
+    assert plan.marginal is not None and tuning.proposal is not None
+    arguments = now.theta, now.path, plan.continuous, tuning.proposal, plan.tries
+    theta, found, accepted, tried = particle_move(keys[0], model, *arguments, *plan.marginal[:2])
+    theta = trees.select(found.failed_at < 0, theta, now.theta)
+    return _Swept(theta, *found[1:], accepted.astype(float), tried), None
+
+
+def _enumerated(
+    keys: tuple[Array, Array],
+    model: ModelTarget,
+    plan: Plan,
+    tuning: Tuning,
+    metric: Metric,
+    now: _Swept,
+) -> tuple[_Swept, Trajectory | None]:
+    theta, trajectory, accepted, tried = now.theta, None, now.acceptance, None
+    if tuning.proposal is not None:
+        arguments = plan.continuous, tuning.proposal, plan.tries
+        theta, accepted, tried = enumerated_tries(keys[0], model, theta, *arguments)
+    elif plan.continuous:
+        theta, trajectory = enumerated_hamiltonian(keys[0], model, theta, plan.continuous, metric)
+        accepted = trajectory.accepted
+    path, terms = Enumeration(model, theta).draw(keys[1])
+    failed = ~jnp.isfinite(terms) | ~(model.log_prior(theta) > -jnp.inf)
+    if plan.update is not None:
+        failed |= impossible_times(model, now.theta, now.path)
+    renewed = jnp.ones(model.length, bool)
+    return _Swept(
+        theta, path, renewed, first_failure(failed), accepted.astype(float), tried
+    ), trajectory
+
+
+_INTEGRATED = {"marginal": _marginal, "enumeration": _enumerated}
 
 
 def _sweep(

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from pgjax.engine.compiler import compiled
+from pgjax.engine.start import Start
 from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.charts import Charts, finite
 from pgjax.targets.feynman_kac import Theta
@@ -26,6 +27,29 @@ class Probe(NamedTuple):
     path: Tree
     coordinates: AnyArray
     log_potentials: AnyArray
+
+
+class LaplaceLandscape:
+    """Each evaluation starts its Newton steps from the last best mode."""
+
+    is_noisy = False
+
+    def __init__(self, model: ModelTarget, start: Start) -> None:
+        self._model, self.start, self.theta, self.mode = (
+            model,
+            start.z,
+            start.theta,
+            start.coordinates,
+        )
+        self._is_fresh = True
+
+    def heights(self, z: np.ndarray, far_apart: bool) -> np.ndarray:
+        # The modes of a wide population lie far from the last one, and take more steps to reach.
+        newton_steps = 12 if self._is_fresh else 5 if far_apart else 2
+        found, self._is_fresh = probe(self._model, self.theta, z, self.mode, newton_steps), False
+        if np.isfinite(found.log_evidence).sum() >= len(z) // 4:
+            self.mode = found.mode[found.log_evidence.argmax()]
+        return found.log_evidence.astype(float)
 
 
 def probe(

@@ -12,11 +12,14 @@ from pgjax.kernels.lookahead import bounded_memory
 from pgjax.kernels.options import METHODS, check_choice, check_count, check_system_size
 from pgjax.kernels.resampling import SCHEMES
 from pgjax.targets.feynman_kac import Theta
+from pgjax.targets.lattice import lattice_of
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import dimension
+from pgjax.targets.simulator import WEIGHT
 
 PLAIN_PARTICLES = 16
 GUIDED_PARTICLES = 8
+MARGINAL_TRIES, _FEWEST_MARGINAL = 6, 32
 MOST_TRIED = 16  # parameters; past this, independent tries are rarely accepted
 _MOST_PARTICLES = 1024
 _MOST_PARTICLE_STEPS = 1 << 22
@@ -31,11 +34,16 @@ class Options(NamedTuple):
     guide: bool = True
     update: Update | None = None
 
+    @property
+    def is_free(self) -> bool:
+        """Whether pgjax may put something else in the place of a sweep."""
+        return self.guide and self[:3] == (None, None, None)
+
     def checked(self) -> "Options":
         if self.num_particles is not None:
             check_count("num_particles", self.num_particles, 2)
         if self.method is not None:
-            check_choice("method", self.method, METHODS)
+            check_choice("method", self.method, (*METHODS, "marginal"))
         if self.resampling is not None:
             check_choice("resampling", self.resampling, SCHEMES)
         if not isinstance(self.guide, bool | np.bool_):
@@ -50,6 +58,7 @@ def plain_plan(model: ModelTarget, options: Options) -> Plan:
     layout = model.layout
     check_system_size(options.num_particles or PLAIN_PARTICLES, layout.length)
     method = options.method or ("trace" if layout.memory is None else "backward")
+    method = "trace" if method == "marginal" else method
     if method != "trace":
         bounded_memory(model)
     drawn = _drawn_by(model, options.update)
@@ -60,6 +69,15 @@ def plain_plan(model: ModelTarget, options: Options) -> Plan:
                 f"The elements of the discrete parameter {name!r} constrain one another, so pgjax "
                 "cannot move them one at a time. Draw it in `update`."
             )
+    if layout.is_simulator and discrete:
+        raise ValueError(
+            f"A simulator has no density with which to move the discrete parameter {discrete[0]!r}. "
+            "Fix its value, or draw it in `initial` and keep it in the state."
+        )
+    if layout.is_simulator and drawn and WEIGHT in layout.later.slots:
+        raise ValueError(
+            "A simulator with observations inside its step cannot follow an `update`. Remove the update."
+        )
     continuous = tuple(name for name in layout.continuous if name not in drawn)
     # Tracing loses the early path to resampling, so it needs a scheme that resamples little.
     resampling = options.resampling or ("systematic" if method == "trace" else "multinomial")
@@ -93,9 +111,51 @@ def guided_plan(
     return replace(plain, plain=beside, guided=sweep, tries=tries, records_path=True)
 
 
+def needs_marginal(model: ModelTarget, options: Options, plain: Plan) -> bool:
+    """Whether θ given the path is undefined or, as the state never forgets, likely to be pinned."""
+    forgets_nothing = model.layout.memory is None and options.method is None
+    wanted = forgets_nothing or model.layout.is_simulator or options.method == "marginal"
+    return wanted and bool(plain.continuous)
+
+
+def marginal_plan(model: ModelTarget, options: Options, plan: Plan, needed: float) -> Plan:
+    """With about the `needed` number of particles. Each new number compiles again, so few occur."""
+    size = 2 ** round(np.log2(max(needed, _FEWEST_MARGINAL)))
+    size = options.num_particles or min(size, most_marginal_particles(model))
+    sweep = Sweep(size, options.resampling or "systematic")
+    return Plan(
+        "marginal",
+        None,
+        None,
+        plan.update,
+        plan.continuous,
+        plan.discrete,
+        MARGINAL_TRIES,
+        marginal=sweep,
+    )
+
+
+def most_marginal_particles(model: ModelTarget) -> int:
+    return max(
+        min(8 * _MOST_PARTICLES, _MOST_PARTICLE_STEPS // 8 // model.length), _FEWEST_MARGINAL
+    )
+
+
+def enumerated_plan(model: ModelTarget, options: Options, plain: Plan) -> Plan | None:
+    """None if there are too many states, or the user has chosen a sweep."""
+    if not options.is_free or lattice_of(model) is None:
+        return None
+    tries = (
+        32
+        if 0 < dimension(model, model.layout.continuous) <= MOST_TRIED and plain.continuous
+        else 0
+    )
+    return replace(plain, method="enumeration", plain=None, tries=tries)
+
+
 def revised(model: ModelTarget, options: Options, plan: Plan, rate: np.ndarray) -> Plan:
     """Spend more where the path changed too rarely. `rate` is its update rate at each time."""
-    size = min(sweep.num_particles for sweep in (plan.guided, plan.plain) if sweep)
+    size = min(sweep.num_particles for sweep in plan.sweeps)
     rate = rate / (1 - 1 / size)
     if rate.min() > 0.15 and np.quantile(rate, 0.1) > 0.4:
         return plan

@@ -1,27 +1,27 @@
-"""Finding the posterior of θ from a poor start, by an evolution strategy on Laplace's evidence.
+"""Finding the posterior of θ from a poor start, by an evolution strategy on its evidence.
 
 This is CMA-ES (Hansen and Ostermeier, 2001), which needs no gradients and is blind to scale. It
 ranks by importance weight, not by density, so that it settles at the posterior's width.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pgjax.engine.laplace import probe
-from pgjax.engine.start import Start
+from pgjax.numerics.trees import AnyArray
 from pgjax.targets.feynman_kac import Theta
-from pgjax.targets.model import ModelTarget
 
 POPULATION = 32
 _MOST_GENERATIONS = 300
 _PATIENCE = 6
+NEGLIGIBLE = 8.0  # a peak this far below the best, in log evidence, holds no mass that matters
 
 
 class Peak(NamedTuple):
     centre: np.ndarray
     factor: np.ndarray  # of the covariance
-    mode: np.ndarray  # of the path, near the centre
+    mode: AnyArray  # of the path near the centre, if the landscape has one
     log_evidence: float
     theta: Theta  # for the values of the discrete parameters
 
@@ -30,32 +30,54 @@ class Peak(NamedTuple):
         return float(np.sqrt(np.mean(np.linalg.solve(self.factor, z - self.centre) ** 2)))
 
 
-def climb(
-    rng: np.random.Generator,
-    model: ModelTarget,
-    start: Start,
-    spread: np.ndarray,
-    known: list[Peak],
+class Landscape(Protocol):
+    """An approximation of the log posterior density of z, explored from one start."""
+
+    start: np.ndarray
+    theta: Theta
+    mode: AnyArray
+    is_noisy: bool
+
+    def heights(self, z: np.ndarray, far_apart: bool) -> np.ndarray: ...
+
+
+def find_peaks(
+    rng: np.random.Generator, landscapes: Iterable[Landscape], factor: np.ndarray
+) -> list[Peak]:
+    """The peaks that hold mass, highest first. `factor` gives the spread of the first points."""
+    found: list[Peak] = []
+    for landscape in landscapes:
+        if peak := _climb(rng, landscape, factor, found):
+            found.append(peak)
+        if len(factor) == 0:
+            break
+
+    def mass(peak: Peak) -> float:
+        return peak.log_evidence + np.linalg.slogdet(peak.factor)[1]
+
+    found.sort(key=mass, reverse=True)
+    return [peak for peak in found if mass(peak) > mass(found[0]) - NEGLIGIBLE]
+
+
+def _climb(
+    rng: np.random.Generator, landscape: Landscape, factor: np.ndarray, known: list[Peak]
 ) -> Peak | None:
-    """The peak that `start` leads to; None if that is one already `known`, or there is none."""
-    assert start.coordinates is not None
-    centre, size = start.z.astype(float), len(start.z)
-    first = probe(model, start.theta, np.tile(centre, (POPULATION, 1)), start.coordinates, 12)
-    mode, best, stalled = first.mode[0], float(first.log_evidence[0]), 0
-    strategy = _Strategy(centre, np.diag(spread.astype(float)))
+    """The peak that the start leads to; None if that is one already `known`, or there is none."""
+    strategy, size = _Strategy(landscape.start.astype(float), factor.astype(float)), len(factor)
+    best, stalled = (
+        float(landscape.heights(np.tile(strategy.centre, (POPULATION, 1)), False).max()),
+        0,
+    )
     level = median = -np.inf
     for _ in range(_MOST_GENERATIONS if size else 0):
         half = rng.standard_normal((POPULATION // 2, size))
         noise = np.concatenate([half, -half])
-        # The modes of a wide population lie far from the last one, and take more steps to reach.
-        newton_steps = 2 if best - median < 20 + size else 5
-        found = probe(model, start.theta, strategy.points(noise), mode, newton_steps)
-        evidence = found.log_evidence.astype(float)
+        evidence = landscape.heights(strategy.points(noise), best - median >= 20 + size)
         if np.isfinite(evidence).sum() < POPULATION // 4:
             strategy.factor *= 0.3
             continue
         strategy.update(noise, evidence + 0.5 * (noise**2).sum(1))
-        mode, best, median = found.mode[evidence.argmax()], evidence.max(), np.median(evidence)
+        best, median = evidence.max(), np.median(evidence)
         if any(peak.distance(strategy.centre) < 3 for peak in known):
             return None
         stalled, level = (0, median) if median > level + 1 else (stalled + 1, level)
@@ -63,8 +85,10 @@ def climb(
             break
         if stalled >= 3 * _PATIENCE and any(best < peak.log_evidence - 20 for peak in known):
             return None
+        if stalled >= 3 * _PATIENCE and landscape.is_noisy:
+            break
     return (
-        Peak(strategy.centre, strategy.factor, mode, best, start.theta)
+        Peak(strategy.centre, strategy.factor, landscape.mode, best, landscape.theta)
         if np.isfinite(best)
         else None
     )

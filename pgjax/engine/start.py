@@ -39,8 +39,13 @@ class Start(NamedTuple):
     coordinates: AnyArray  # of the path, if it has any
 
 
-def find_start(key: Array, model: ModelTarget, given: Theta, label: int) -> Start:
-    """Start the parameters not `given` near their priors' medians; retry until a filter lives."""
+def find_start(
+    key: Array, model: ModelTarget, given: Theta, label: int, *, insist: bool = True
+) -> Start:
+    """Start the parameters not `given` near their priors' medians; retry until a filter lives.
+
+    Unless told to `insist`, settle for the first start that the prior allows.
+    """
     values = model.layout.blank_theta() | jax.tree.map(np.asarray, given)
     use = {name: np.bool_(name in given) for name in values}
     most = max(min(_MOST_PARTICLES, _MOST_PARTICLE_STEPS // model.length), _PARTICLES)
@@ -52,7 +57,7 @@ def find_start(key: Array, model: ModelTarget, given: Theta, label: int) -> Star
         start, system = _attempt(key, counter, model, values, use, np.float32(jitter), size)
         if attempt == label == 0:
             check_probabilities(model, system)
-        if np.asarray(system.status) == Status.OK:
+        if np.asarray(system.status) == Status.OK or (not insist and np.isfinite(start.z).all()):
             return jax.tree.map(np.asarray, start)
         if size == _PARTICLES and (furthest is None or system.failed_at > furthest.failed_at):
             furthest = system

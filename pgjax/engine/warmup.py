@@ -1,5 +1,6 @@
 """Warm-up: find the posterior, choose a plan, and tune it. Nothing adapts afterwards."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -7,15 +8,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from pgjax.engine import adaptation, planner
+from pgjax.engine import adaptation, integrating, planner
 from pgjax.engine.adaptation import Window
 from pgjax.engine.chunks import Run, advance
 from pgjax.engine.diagnosis import SamplingError
-from pgjax.engine.guiding import Verdict, find_peaks, judge
+from pgjax.engine.guiding import Verdict, judge, only_peak
 from pgjax.engine.iteration import Chain, Tuning
 from pgjax.engine.planner import Options
 from pgjax.engine.search import Peak
 from pgjax.engine.start import Start, find_start
+from pgjax.engine.survey import Surveyor
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.guided import Anchor
 from pgjax.targets.model import ModelTarget
@@ -23,6 +25,9 @@ from pgjax.targets.parameters import dimension
 
 SHORTEST_GUIDED = 20  # iterations of warm-up; an anchor that is never checked could trap a chain
 _SEARCHES = 4
+_FIRST_MARGINAL = 128  # particles
+_PINNED = 0.93  # the correlation of successive draws, from which θ needs some 30 for a new one
+_MOST_UNPINNING = 50_000  # particle steps in a filter; with more, a default run would take minutes
 # Where windows end, as shares of warm-up. A metric needs several rounds to find unequal scales.
 _METRIC_WINDOWS = (0.01, 0.02, 0.03, 0.05, 0.08, 0.12, 0.2, 0.3, 0.45, 0.6, 0.85, 1.0)
 _WINDOWS = (0.03, 0.15, 0.3, 0.6, 1.0)
@@ -42,7 +47,9 @@ class Warmup:
         self.length, self._may_end_early = length, may_end_early
         self._plain = planner.plain_plan(model, options)
         self._start_key, self._host_key, self._chain_key = _split(key)
-        self._guidable = options.guide and model.layout.gaussian_size > 0
+        self._guidable = (
+            options.guide and options.method != "marginal" and model.layout.gaussian_size > 0
+        )
         self._guidable &= self.length >= SHORTEST_GUIDED
         moved = [
             name in self._plain.continuous
@@ -59,26 +66,51 @@ class Warmup:
 
     def begin(self, num_chains: int, given: Sequence[Theta]) -> Run:
         """Start every chain, near the posterior if a guide can find it. Chains share `given`."""
+        model, options, plain, rng = self._model, self._options, self._plain, self._generator(0)
+        marginal = planner.needs_marginal(model, options, plain)
         searching = self._guidable and len(self._moved) <= planner.MOST_TRIED
-        starts = [
-            self._start(given[i % len(given)], i) for i in range(_SEARCHES if searching else 1)
-        ]
-        scale = starts[0].prior_scale
-        metric = adaptation.first_metric(scale[self._moved], num_chains, tuned=self.length > 0)
+
+        @functools.cache
+        def start(label: int) -> Start:
+            return self._start(given[label % len(given)], label)
+
+        def run_from(starts: list[Start]) -> Run:
+            stacked = jax.tree.map(lambda *a: np.stack(a)[np.arange(num_chains) % len(a)], *starts)
+            scale = starts[0].prior_scale[self._moved]
+            metric = adaptation.first_metric(scale, num_chains, tuned=self.length > 0)
+            chains = Chain(stacked.theta, stacked.path, metric)
+            return Run(plain, Tuning(), chains, warmed_up_at=None if self.length else 0)
+
         if searching:
-            rng = self._generator(0)
-            peaks = find_peaks(rng, self._model, starts, 0.1 * scale)
-            if len(peaks) == 1 and (verdict := self._judge(rng, peaks[0])):
+            starts = [start(label) for label in range(_SEARCHES)]
+            peak = only_peak(rng, model, starts, 0.1 * starts[0].prior_scale)
+            if peak and (verdict := self._judge(rng, peak)):
                 lanes = np.arange(num_chains) % len(verdict.draws.mode)
-                draws = jax.tree.map(lambda a: a[lanes], verdict.draws)
-                run = Run(self._plain, Tuning(), Chain(draws.theta, draws.path, metric))
-                return self._guided(run, verdict, peaks[0])
+                run, draws = run_from(starts), jax.tree.map(lambda a: a[lanes], verdict.draws)
+                chains = run.chains._replace(theta=draws.theta, path=draws.path)
+                return self._guided(run._replace(chains=chains), verdict, peak)
+        plan = planner.enumerated_plan(model, options, plain)
+        if marginal and plan is None and not (self._guidable and not searching):
+            plan = planner.marginal_plan(model, options, plain, _FIRST_MARGINAL)
+        if plan and plan.tries and self.length >= SHORTEST_GUIDED:
+            starts = [
+                self._start(given[i % len(given)], i, insist=not plan.marginal)
+                for i in range(_SEARCHES)
+            ]
+            tuned, peaks = integrating.searched(rng, model, options, plan, starts)
+            if peaks and (run := integrating.scattered(rng, model, run_from(starts), peaks, plan)):
+                return integrating.around(run, tuned, peaks, self._moved)
         # With several peaks the chains keep their own starts, so that R-hat can show them.
-        starts += [self._start(given[i % len(given)], i) for i in range(len(starts), num_chains)]
-        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *starts[:num_chains])
-        plan = replace(self._plain, records_path=self._guidable and not searching)
-        chains = Chain(stacked.theta, stacked.path, metric)
-        return Run(plan, Tuning(), chains, warmed_up_at=None if self.length else 0)
+        starts = [start(label) for label in range(num_chains)]
+        if plan and plan.marginal:
+            peaks = [Peak(s.z, np.diag(0.2 * s.prior_scale), None, 0.0, s.theta) for s in starts]
+            return integrating.around(run_from(starts), plan, peaks, self._moved)
+        plan = (
+            replace(plan, tries=0)
+            if plan
+            else replace(plain, records_path=self._guidable and not searching)
+        )
+        return run_from(starts)._replace(plan=plan)
 
     def _window(self, run: Run, report: Callable[[int], object]) -> Run:
         """Run the next window, and learn from it."""
@@ -95,9 +127,13 @@ class Warmup:
         done, plan = share == 1, run.plan
         if _REPLANNED[0] <= share <= _REPLANNED[1] and window.iterations >= 10:
             run = self._replanned(run, window, share)
-            tuned = run.plan == plan and plan.guided is not None and not plan.hamiltonian
+            tuned = run.plan == plan and not plan.hamiltonian and (plan.guided or not plan.plain)
             tuned = tuned and (share >= _POOLED_FROM or not window.skewed)
-            done = self._may_end_early and tuned and window.nearly_independent
+            done = (
+                self._may_end_early
+                and tuned
+                and window.correlation < (0.6 if plan.marginal else 0.4)
+            )
         return run._replace(warmed_up_at=end if done else None)
 
     def _tuned(self, run: Run, window: Window, share: float) -> Run:
@@ -105,7 +141,7 @@ class Warmup:
         if anchor is not None and len(window.z) >= 100:
             anchor = window.anchor(anchor)
         if proposal is not None:
-            proposal = adaptation.fit_proposal(window, proposal)
+            proposal = adaptation.fit_proposal(window, proposal, window.z[:, self._moved])
         if run.plan.hamiltonian and share == 1:
             metric = adaptation.settle_step(window, metric)
         elif run.plan.hamiltonian:
@@ -123,8 +159,40 @@ class Warmup:
             peak = Peak(window.z.mean(0), np.diag(window.z.std(0) + 1e-30), anchor.path, 0.0, theta)
             if verdict := self._judge(self._generator(run.iteration), peak, anchor):
                 return self._guided(run, verdict, peak)
+        if run.plan.marginal:
+            size = run.plan.marginal.num_particles * (
+                2 if share >= _POOLED_FROM and window.correlation > 0.7 else 1
+            )
+            return run._replace(
+                plan=planner.marginal_plan(self._model, self._options, run.plan, size)
+            )
+        if not run.plan.sweeps:
+            return run
+        if share == _POOLED_FROM and not run.plan.guided and (freed := self._unpinned(run, window)):
+            return freed
         plan = planner.revised(self._model, self._options, run.plan, window.update_rate)
         return run._replace(plan=plan)
+
+    def _unpinned(self, run: Run, window: Window) -> Run | None:
+        """A marginal move, if the path pins θ and filters of a bearable size can free it."""
+        model, options, plan = self._model, self._options, run.plan
+        pinned = window.correlation > _PINNED or window.update_rate.min() < 0.02
+        if not (
+            pinned
+            and options.is_free
+            and plan.continuous
+            and len(self._moved) <= planner.MOST_TRIED
+        ):
+            return None
+        rng, z = self._generator(run.iteration), window.z
+        theta = jax.tree.map(lambda a: a[0], run.chains.theta)
+        plan = planner.marginal_plan(model, options, plan, _FIRST_MARGINAL)
+        needed = Surveyor(rng, model, plan.marginal, theta, z[0]).particles_needed(z.mean(0))
+        if needed * model.length > _MOST_UNPINNING:
+            return None
+        start = Start(theta, None, z.mean(0), 5 * z.std(0) + 1e-6, None)
+        plan, peaks = integrating.searched(rng, model, options, plan, [start])
+        return integrating.around(run, plan, peaks, self._moved) if peaks else None
 
     def _judge(
         self, rng: np.random.Generator, peak: Peak, anchor: Anchor | None = None
@@ -144,13 +212,13 @@ class Warmup:
         proposal = None
         if plan.tries:
             factor, dtype = peak.factor[self._moved], verdict.anchor.path.dtype
-            proposal = adaptation.single_proposal(
-                peak.centre[self._moved], factor @ factor.T, dtype
+            proposal = adaptation.even_proposal(
+                [peak.centre[self._moved]], [factor @ factor.T], dtype
             )
         return run._replace(plan=plan, tuning=Tuning(verdict.anchor, proposal))
 
-    def _start(self, given: Theta, label: int) -> Start:
-        return find_start(self._start_key, self._model, given, label)
+    def _start(self, given: Theta, label: int, *, insist: bool = True) -> Start:
+        return find_start(self._start_key, self._model, given, label, insist=insist)
 
     def _generator(self, iteration: int) -> np.random.Generator:
         return np.random.default_rng([iteration, *np.asarray(self._host_key).tolist()])

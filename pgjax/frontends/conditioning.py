@@ -113,9 +113,13 @@ class _Program:
         return {"y": data.y, "inputs": data.inputs, "t": now.t, "unit": now.unit, "past": now.past}
 
     def hides_point_masses(self, data: _Data) -> bool:
-        return layout_of(replace(self, keep_point_masses=True), data).markov
+        layout = layout_of(replace(self, keep_point_masses=True), data)
+        return layout.markov or layout.is_simulator
 
-    def derived(self, data: Tree, values: Theta) -> Theta:
+    def states(self, reports: Tree) -> Tree:
+        return reports
+
+    def derived(self, data: Tree, theta: Theta, reports: Tree) -> Theta:
         return {}
 
     def describe_time(self, index: int) -> str:

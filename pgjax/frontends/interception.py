@@ -7,23 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from numpyro import handlers
-from numpyro.contrib.control_flow.scan import scan_wrapper
-from numpyro.ops.pytree import PytreeTrace
-from numpyro.primitives import _PYRO_STACK, Messenger
+from numpyro.primitives import Messenger
 
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
-from pgjax.targets.layout import placeholder
-from pgjax.targets.sites import StepSites
-
-# NumPyro hands these to the body itself, or they do not change its sites.
-_HARMLESS = (
-    handlers.condition,
-    handlers.substitute,
-    handlers.seed,
-    handlers.trace,
-    handlers.infer_config,
-)
+from pgjax.targets.simulator import Running, idle_key
+from pgjax.targets.substeps import Passes, check_handlers
 
 
 class Scan(NamedTuple):
@@ -63,22 +52,16 @@ class Interception(Messenger):
         if msg["type"] != "control_flow":
             return
         msg["stop"] = True
-        if msg["fn"] is not scan_wrapper:
-            raise ValueError(
-                "NumPyro's cond hides its sites from pgjax. Use jnp.where or handlers.mask."
-            )
-        function, start, inputs, length, reverse = msg["args"]
-        length = trees.length(inputs) if length is None else length
-        if length == 0:
-            raise ValueError("The model's scan has no steps. Give at least one time.")
-        start, inputs = jax.tree.map(jnp.asarray, (start, inputs))
-        body = _conditioned(function, msg["kwargs"]["substitute_stack"], length)
+        passes = Passes.of(msg)
+        function, start, inputs, length, reverse, sources = passes
+        body = _conditioned(function, sources, length)
         rows, names = (jnp.arange(length), inputs), {}
 
         def one_step(carry: Tree, row: Tree) -> Tree:
-            sites = StepSites(lambda _, law: placeholder(law))
+            sites = Running(idle_key())
             results = sites.run(body, carry, row)
-            names.update(latent=list(sites.latent), observed=[site.name for site in sites.observed])
+            latent = list(sites.latent) or ["a simulator"] * sites.is_random
+            names.update(latent=latent, observed=[site.name for site in sites.observed])
             return results
 
         last, outputs = jax.eval_shape(one_step, start, trees.row_shapes(rows))
@@ -89,7 +72,7 @@ class Interception(Messenger):
         last, outputs = self._replace(
             (trees.zeros(last), trees.repeat(trees.zeros(outputs), length))
         )
-        msg["value"] = (length, None, last), (PytreeTrace({}), outputs)
+        msg["value"] = passes.answer(last, outputs)
 
     def _check(self, latent: list[str], observed: list[str], reverse: bool) -> None:
         if self.scan is not None:
@@ -102,14 +85,7 @@ class Interception(Messenger):
                 f"Sites {latent} are in a scan with reverse=True. Reverse the data instead, and "
                 "scan forwards."
             )
-        for handler in _PYRO_STACK[_PYRO_STACK.index(self) + 1 :]:
-            config = handler.config if isinstance(handler, handlers.reparam) else None
-            elsewhere = isinstance(config, dict) and config.keys().isdisjoint(latent + observed)
-            if not (isinstance(handler, _HARMLESS) or elsewhere):
-                raise ValueError(
-                    f"The handler `{type(handler).__name__}` is around the scan that draws "
-                    f"{latent}. Move it inside the scan's body, or around other sites alone."
-                )
+        check_handlers(self, latent, observed)
 
 
 def _conditioned(function: Callable[..., Any], sources: list[tuple[str, Any]], length: int) -> Any:

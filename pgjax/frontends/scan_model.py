@@ -22,10 +22,10 @@ from numpyro import handlers
 from pgjax.frontends import slicing
 from pgjax.frontends.interception import Interception, Scan
 from pgjax.frontends.labels import Labels
+from pgjax.laws.draws import placeholder
 from pgjax.numerics import jaxprs
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
-from pgjax.targets.layout import placeholder
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.program import Recursion
 from pgjax.targets.sites import Choose, Sites
@@ -99,7 +99,7 @@ class _Program:
             for name in self.folded:
                 assert tail is not None
                 numpyro.factor(name, tail.share(name, outputs, row[0]))
-            return carry, _reported(sites)
+            return carry, (_reported(sites), (carry, outputs) if self.dependent else None)
 
         return Recursion(scan.rows, step, scan.start)
 
@@ -110,13 +110,15 @@ class _Program:
     def hides_point_masses(self, data: Tree) -> bool:
         return False
 
-    def derived(self, data: list[Array], values: Theta) -> Theta:
-        if not self.dependent:
+    def states(self, reports: Tree) -> Tree:
+        return reports[0]
+
+    def derived(self, data: list[Array], theta: Theta, reports: Tree) -> Theta:
+        if (results := reports[1]) is None:
             return {}
-        model = handlers.substitute(handlers.seed(self.bound(data), 0), data=values)
-        with numpyro.validation_enabled(False), handlers.block():
-            sites = handlers.trace(model).get_trace()
-        return {name: jnp.asarray(sites[name]["value"]) for name in self.dependent}
+        sites, last = Sites(lambda name, _: theta[name]), jax.tree.map(lambda a: a[-1], results[0])
+        sites.run(Interception(lambda _: (last, results[1])).run, self.bound(data))
+        return {name: sites.deterministic[name] for name in self.dependent}
 
     def describe_time(self, index: int) -> str:
         return (

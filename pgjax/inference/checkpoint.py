@@ -23,7 +23,7 @@ from pgjax.inference import archive
 from pgjax.inference.store import Store, Tally
 from pgjax.kernels.gibbs import Update
 from pgjax.moves.hamiltonian import Metric
-from pgjax.moves.whitened import Proposal
+from pgjax.moves.tries import Proposal
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.guided import Anchor
@@ -186,7 +186,9 @@ def _decoded(stored: dict[str, Any], target: ModelTarget, update: Update | None)
     chains = rebuilt(stored["chains"], metric=Metric)
     chains["path"] = jax.tree.unflatten(jax.tree.structure(target.layout.draw), chains["path"])
     parts = {
-        "plan": Plan(**rebuilt(plan | {"update": update}, plain=Sweep, guided=Sweep)),
+        "plan": Plan(
+            **rebuilt(plan | {"update": update}, plain=Sweep, guided=Sweep, marginal=Sweep)
+        ),
         "tuning": Tuning(**rebuilt(stored["tuning"], anchor=Anchor, proposal=Proposal)),
         "chains": Chain(**chains),
     }

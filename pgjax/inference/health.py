@@ -95,7 +95,9 @@ def _slow_parameters(mixing: Mixing, failing: np.ndarray, plan: Plan) -> list[st
     problems, slow = [], failing & (mixing.alone > 0.7)
     if slow.any():
         remedy = "Move them from the transition into the observation if you can, or raise"
-        if plan.guided and not plan.plain:
+        if plan.marginal:
+            remedy = "The filters are too noisy to free them: raise num_particles, or"
+        elif not plan.plain:
             remedy = "Tighten vague priors, and raise num_warmup or"
         problems.append(
             f"These parameters are tied to the path, and mix slowly: {mixing.listed(slow)} "

@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 
 from pgjax.engine.chunks import Run
+from pgjax.engine.iteration import Sweep
 from pgjax.frontends.problem import Problem
 from pgjax.inference.datasets import data_groups, dataset, tree
 from pgjax.inference.health import Mixing, examine
@@ -15,14 +16,14 @@ from pgjax.inference.store import Arrays, Store, Tally
 def choices(run: Run) -> dict[str, Any]:
     """What was given or chosen, as netCDF attributes."""
     plan = run.plan
-    main = plan.guided or plan.plain
-    assert main is not None
+    main = (plan.sweeps or [Sweep(0, "none")])[0]
+    kind = "whitened" if plan.guided else plan.method
     moves = {
         "update": plan.update is not None,
         "discrete": bool(plan.discrete),
         "hamiltonian": plan.hamiltonian == "given_path",
-        "whitened_tries": bool(plan.tries),
-        "whitened_hamiltonian": plan.hamiltonian == "whitened",
+        f"{kind}_tries": bool(plan.tries),
+        f"{kind}_hamiltonian": plan.hamiltonian == kind,
     }
     return {
         "inference_library": "pgjax",

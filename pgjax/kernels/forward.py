@@ -57,13 +57,21 @@ def impossible_times(target: FeynmanKac, theta: Theta, path: Tree) -> Array:
 
 
 def conditional_filter(
-    key: Array, steps: Steps, state: PGState, impossible: Array, resampling: str, memory: int
+    key: Array,
+    steps: Steps,
+    state: PGState,
+    impossible: Array,
+    resampling: str,
+    memory: int,
+    pinned: Array | bool = True,
 ) -> PGState:
-    """`run_filter` with a reference, and the status that follows."""
-    system, log_totals = run_filter(key, steps, state, resampling, conditional=True, memory=memory)
+    """`run_filter` with a reference if `pinned`, and the status that follows."""
+    system, log_totals = run_filter(
+        key, steps, state, resampling, conditional=pinned, memory=memory
+    )
     in_range = (state.lineage >= 0) & (state.lineage < state.log_weights.shape[1])
     reference = jax.vmap(trees.take)(system.log_weights, jnp.where(in_range, state.lineage, 0))
-    failed = impossible | ~in_range | (reference == -jnp.inf) | ~jnp.isfinite(log_totals)
+    failed = impossible | ~in_range | (pinned & (reference == -jnp.inf)) | ~jnp.isfinite(log_totals)
     return with_failures(system, failed)
 
 
@@ -78,7 +86,13 @@ def free_filter(
 
 
 def run_filter(
-    key: Array, steps: Steps, state: PGState, resampling: str, *, conditional: bool, memory: int = 0
+    key: Array,
+    steps: Steps,
+    state: PGState,
+    resampling: str,
+    *,
+    conditional: Array | bool,
+    memory: int = 0,
 ) -> tuple[PGState, Array]:
     """The new particle system, and the log of the weight sum at each time.
 
@@ -109,24 +123,23 @@ def run_filter(
         row, is_reference = now["row"], slots == now["slot"]
         uniforms, noise, parent_uniforms = now["randomness"] or randomness(Source(key, time), ())
 
-        has_parent = True
-        if not conditional:
-            parent = weights.draw(parent_uniforms[0])
-        elif memory:
+        # Pinned across a panel's units, the reference would freeze all but the last ones.
+        keeps = conditional if steps.restarts is None else conditional & ~now["restarts"]
+        parent, has_parent = now["parent"], True
+        if memory:
             future = now["ahead"], now["future"]
             parent, has_parent = draw_parent(steps, carries, weights.log, *future, parent_uniforms)
-        elif steps.restarts is not None:
-            # Pinned across a panel's units, the reference would freeze all but the last ones.
-            parent = jnp.where(now["restarts"], weights.draw(parent_uniforms[0]), now["parent"])
-        else:
-            parent = now["parent"]
+        elif keeps is not True:
+            parent = jnp.where(keeps, parent, weights.draw(parent_uniforms[0]))
         others = scheme.others(uniforms, weights, now["slot"], parent)
         ancestors = jnp.where(is_reference, parent, others)
         parents = trees.take(carries, ancestors)
 
         draws = jax.vmap(steps.propose, (0, None, 0))(parents, row, noise)
-        if conditional:
-            draws = trees.select(is_reference, trees.repeat(now["reference"], size), draws)
+        if conditional is not False:
+            draws = trees.select(
+                is_reference & conditional, trees.repeat(now["reference"], size), draws
+            )
 
         weights = weights_from(jax.vmap(steps.log_potential, (0, None, 0))(parents, row, draws))
         carries = jax.vmap(steps.advance, (0, None, 0))(parents, row, draws)

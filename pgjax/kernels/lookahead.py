@@ -20,6 +20,11 @@ class Ahead(NamedTuple):
 
 
 def bounded_memory(target: FeynmanKac) -> int:
+    if target.model.layout.is_simulator:
+        raise ValueError(
+            "Backward and ancestor sampling need the transition's density, which a simulator or a "
+            "long scan of sub-steps lacks. Use method='trace', or let pgjax.sample choose."
+        )
     if target.memory is None:
         raise ValueError(
             "Backward and ancestor sampling need a state that forgets old draws, but this one "

@@ -48,14 +48,17 @@ def holding(theta: Theta, path: Tree, lineage: Array, num_particles: int) -> PGS
     )
 
 
-def with_failures(state: PGState, failed: Array) -> PGState:
-    """Set the status from a flag for each time."""
+def first_failure(failed: Array) -> Array:
+    """The first time that is flagged, or -1."""
     length = len(failed)
     first = jnp.where(failed, jnp.arange(length, dtype=jnp.int32), length).min()
-    unavailable = first < length
-    return state._replace(
-        status=unavailable.astype(jnp.int32), failed_at=jnp.where(unavailable, first, -1)
-    )
+    return jnp.where(first < length, first, -1)
+
+
+def with_failures(state: PGState, failed: Array) -> PGState:
+    """Set the status from a flag for each time."""
+    first = first_failure(failed)
+    return state._replace(status=(first >= 0).astype(jnp.int32), failed_at=first)
 
 
 def with_path(state: PGState, path: Tree, lineage: Array) -> PGState:

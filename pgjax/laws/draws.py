@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,20 @@ _GAMMA_MIXTURES = (
     dist.NegativeBinomialProbs,
     dist.NegativeBinomialLogits,
 )
+
+
+class Outcome(dist.Distribution):
+    """What a simulator returned: it draws that value, and gives any finite one the density 1."""
+
+    support = dist.constraints.dependent  # pyright: ignore[reportIncompatibleMethodOverride, reportAssignmentType]
+    pytree_data_fields = ("v",)
+
+    def __init__(self, value: Any) -> None:
+        self.v = jnp.asarray(value)
+        super().__init__(self.v.shape)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        return jnp.zeros(jnp.shape(value))
 
 
 class Noise(NamedTuple):
@@ -83,7 +97,7 @@ class Sampler:
         if kind is dist.MultivariateNormal:
             colour = jnp.vectorize(linalg.dot, signature="(n,n),(n)->(n)")
             return law.loc + colour(jnp.tril(law.scale_tril), self._normal(shape))
-        if kind is dist.Delta:
+        if kind in (dist.Delta, Outcome):
             return jnp.broadcast_to(law.v, shape)
         if kind in (dist.BernoulliProbs, dist.BernoulliLogits):
             return (self._uniform(shape) < law.probs).astype(int)
@@ -114,6 +128,15 @@ class Sampler:
         if self._noise is None or self._noise.keys is None:
             return jax.random.key(0, impl="threefry2x32")
         return self._noise.keys[self._keys_used - 1]
+
+
+def placeholder(law: Law) -> Array:
+    """A traced value of the shape and dtype of a draw."""
+    if hasattr(core(law), "v"):
+        return jnp.zeros(law.shape(), jnp.result_type(core(law).v))
+    return jnp.zeros(
+        law.shape(), int if getattr(core(law).support, "is_discrete", False) else float
+    )
 
 
 def _category(probabilities: Array, uniform: Array) -> Array:

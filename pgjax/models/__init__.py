@@ -4,6 +4,7 @@ Keywords named after parameters replace their priors, with a distribution or a f
 """
 
 from pgjax.models.counts import count_regression
+from pgjax.models.epidemics import seir, sir
 from pgjax.models.growth import theta_logistic
 from pgjax.models.structural import local_level, local_trend
 from pgjax.models.switching import markov_switching_ar
@@ -14,6 +15,8 @@ __all__ = [
     "local_level",
     "local_trend",
     "markov_switching_ar",
+    "seir",
+    "sir",
     "stochastic_volatility",
     "theta_logistic",
 ]

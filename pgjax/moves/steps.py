@@ -17,7 +17,8 @@ from pgjax.kernels.options import check_count
 from pgjax.kernels.state import PGState
 from pgjax.moves.given_path import continuous_move
 from pgjax.moves.hamiltonian import Metric
-from pgjax.moves.whitened import Proposal, gradient_move, multiple_try_move
+from pgjax.moves.tries import Proposal
+from pgjax.moves.whitened import gradient_move, multiple_try_move
 from pgjax.targets.feynman_kac import FeynmanKac, Theta
 from pgjax.targets.guided import Guided
 from pgjax.targets.parameters import dimension, unconstrain

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from pgjax.laws.coordinates import natural_chart, support_chart
+from pgjax.laws.draws import placeholder
 from pgjax.laws.validity import Law
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
-from pgjax.targets.layout import placeholder
 from pgjax.targets.model import ModelSteps, Phase, Row, Visit
 
 

@@ -161,7 +161,7 @@ def _observation(charts: Charts, carry: Tree, row: Row, anchor: Array) -> _Obser
             return visit.carry, total_log_density(visit.sites.observed)
 
         new_carry, observed = steps.either(row, compute)
-        return observed + total_log_density(steps.observations(new_carry, row))
+        return observed + steps.log_seen(new_carry, row)
 
     def expand(function: Callable[[Array], Array], point: Array) -> tuple[Array, Array]:
         gradient = jax.grad(simplified(function, point))

@@ -1,9 +1,9 @@
 """The static facts about a program, found by tracing it once."""
 
-import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,13 +15,14 @@ from numpyro.distributions import constraints
 
 from pgjax.laws.coordinates import gaussian_form, natural_chart, support_chart
 from pgjax.laws.density import inseparable_axes
-from pgjax.laws.draws import Demand, Sampler
+from pgjax.laws.draws import Demand, Sampler, placeholder
 from pgjax.laws.validity import Law, core, parts
 from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.memory import memory_of
 from pgjax.targets.program import Program, Proposal, Recursion, Step
-from pgjax.targets.sites import Sites, StepSites, total_log_density
+from pgjax.targets.simulator import idle_key, simulated
+from pgjax.targets.sites import Choose, NeedsKey, Sites, StepSites, total_log_density
 
 
 class Parameter(NamedTuple):
@@ -40,6 +41,8 @@ class Stage(NamedTuple):
     carried: dict[int, str]  # the leaves of the carry that are a site's value
     demand: Demand
     size: int | None  # of the Gaussian form; None if a site has none
+    choices: dict[str, range] | None  # each site's values; None unless all have a fixed few
+    integers: tuple[str, ...]  # the sites that are discrete
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +56,12 @@ class Layout:
     markov: bool  # the draw is the carry
     memory: int | None
     random_leaves: tuple[int, ...]  # the real leaves of the carry that depend on a draw
+    integer_leaves: tuple[int, ...]  # the other such leaves
     observation_reads_parent: bool
     inseparable: dict[str, int]  # for each observed site, the axes that cannot be partly missing
     has_probabilities: bool  # whether a later step has an argument that must sum to one
     is_panel: bool
+    is_simulator: bool
 
     @property
     def demand(self) -> Demand:
@@ -131,15 +136,7 @@ def layout_of(program: Program, data: Tree) -> Layout:
     return _layout(program, structure, shapes, jnp.result_type(float))
 
 
-def placeholder(law: Law) -> Array:
-    """A traced value of the shape and dtype of a draw."""
-    dtype = int if getattr(core(law).support, "is_discrete", False) else float
-    if hasattr(core(law), "v"):
-        dtype = jnp.result_type(core(law).v)
-    return jnp.zeros(law.shape(), dtype)
-
-
-@functools.lru_cache(maxsize=64)
+@lru_cache(maxsize=64)
 def _layout(program: Program, structure: Any, shapes: tuple[Any, ...], precision: Any) -> Layout:
     found: list[Layout] = []
 
@@ -147,7 +144,15 @@ def _layout(program: Program, structure: Any, shapes: tuple[Any, ...], precision
         head = Sites(lambda name, law: placeholder(law))
         recursion = head.run(program, data)
         parameters = {name: _parameter(site.law) for name, site in head.latent.items()}
-        found.append(_inspect_steps(program, recursion, parameters))
+        plain = partial(StepSites, keep_point_masses=program.keep_point_masses)
+        try:
+            found.append(_inspect_steps(plain, recursion, parameters, False))
+        except NeedsKey:
+            found.append(
+                _inspect_steps(
+                    partial(plain, keys=idle_key), simulated(recursion), parameters, True
+                )
+            )
 
     jax.eval_shape(inspect, jax.tree.unflatten(structure, shapes))
     return found[0]
@@ -157,10 +162,23 @@ def _parameter(law: Law) -> Parameter:
     dtype, support = placeholder(law).dtype, core(law).support
     if not support.is_discrete:
         return Parameter(law.shape(), dtype, False, math.prod(support_chart(law).shape(law)), None)
-    low, high = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
-    choices = high - low + 1 if isinstance(low, int) and isinstance(high, int) else None
-    choices = 2 if support is constraints.boolean else choices
+    choices = len(values) if (values := _choices(law)) else None
     return Parameter(law.shape(), dtype, True, 0, choices, coupled=bool(core(law).event_shape))
+
+
+def _choices(law: Law) -> range | None:
+    support = core(law).support
+    if support is constraints.boolean:
+        return range(2)
+    low, high = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+    return (
+        range(low, high + 1)
+        if isinstance(low, int) and isinstance(high, int) and support.is_discrete
+        else None
+    )
+
+
+_Handler = Callable[[Choose], StepSites]
 
 
 class _Visit(NamedTuple):
@@ -170,11 +188,9 @@ class _Visit(NamedTuple):
 
 
 def _visit(
-    program: Program, step: Step, proposal: Proposal | None, carry: Tree, row: Tree
+    handler: _Handler, step: Step, proposal: Proposal | None, carry: Tree, row: Tree
 ) -> _Visit:
-    sites = StepSites(
-        lambda name, law: placeholder(law), keep_point_masses=program.keep_point_masses
-    )
+    sites = handler(lambda name, law: placeholder(law))
     new_carry, _ = sites.run(step, carry, row)
     laws = {name: site.law for name, site in sites.latent.items()}
     alternatives = [laws] + ([sites.run(proposal, carry, row)[0]] if proposal else [])
@@ -194,7 +210,11 @@ def _visit(
         for name, site in sites.latent.items()
         if leaf is site.value
     }
-    stage = Stage({}, carried, Demand(*map(max, zip(*demands, strict=True))), size)
+    choices: Any = {name: _choices(law) for name, law in laws.items()}
+    integers = tuple(name for name, law in laws.items() if placeholder(law).dtype.kind != "f")
+    demand = Demand(*map(max, zip(*demands, strict=True)))
+    demand = demand._replace(keys=demand.keys + sites.gives_keys)
+    stage = Stage({}, carried, demand, size, choices if all(choices.values()) else None, integers)
     return _Visit(_shapes({n: s.value for n, s in sites.latent.items()}), _shapes(new_carry), stage)
 
 
@@ -230,14 +250,14 @@ def _common(first: Tree, later: Tree) -> Tree:
 
 
 def _inspect_steps(
-    program: Program, recursion: Recursion, parameters: dict[str, Parameter]
+    handler: _Handler, recursion: Recursion, parameters: dict[str, Parameter], is_simulator: bool
 ) -> Layout:
     row = trees.take(recursion.rows, 0)
     first = None
     if recursion.first is not None:
-        first = _visit(program, recursion.first, recursion.first_proposal, None, row)
+        first = _visit(handler, recursion.first, recursion.first_proposal, None, row)
     carry = first.carry if first else _shapes(recursion.start)
-    later = _visit(program, recursion.step, recursion.proposal, trees.zeros(carry), row)
+    later = _visit(handler, recursion.step, recursion.proposal, trees.zeros(carry), row)
     first, carry = first or later, _common(carry, later.carry)
     carry_leaves = jax.tree.leaves(carry)
 
@@ -263,8 +283,7 @@ def _inspect_steps(
 
     def step(carry: Tree, draw: Tree) -> tuple[Tree, Array]:
         leaves = jax.tree.leaves(draw)
-        keep = program.keep_point_masses
-        sites = StepSites(lambda name, law: leaves[slots[1][name]], keep_point_masses=keep)
+        sites = handler(lambda name, law: leaves[slots[1][name]])
         new_carry, _ = sites.run(recursion.step, carry, row)
         if recursion.observe is not None:
             sites.run(recursion.observe, new_carry, row)
@@ -286,8 +305,9 @@ def _inspect_steps(
         first.stage._replace(slots=slots[0]),
         later.stage._replace(slots=slots[1]),
         markov,
-        memory=1 if markov else memory_of(graph, seeded),
+        memory=None if is_simulator else 1 if markov else memory_of(graph, seeded),
         random_leaves=tuple(i for i, flag in enumerate(random) if flag and real[i]),
+        integer_leaves=tuple(i for i, flag in enumerate(random) if flag and not real[i]),
         observation_reads_parent=not reached.isdisjoint(jaxprs.variables(graph.outputs[-1:])),
         inseparable=inseparable,
         has_probabilities=any(
@@ -296,6 +316,7 @@ def _inspect_steps(
             for part in parts(law)
         ),
         is_panel=recursion.starts is not None,
+        is_simulator=is_simulator,
     )
 
 

@@ -19,7 +19,8 @@ from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
 from pgjax.targets.layout import Layout, Stage, layout_of
 from pgjax.targets.program import Program, Proposal, Recursion, Step
-from pgjax.targets.sites import Choose, Site, Sites, StepSites, total_log_density
+from pgjax.targets.simulator import idle_key, simulated
+from pgjax.targets.sites import Choose, Keys, Site, Sites, StepSites, total_log_density
 
 
 class Row(NamedTuple):
@@ -49,6 +50,7 @@ class ModelSteps(Steps):
     def __init__(self, program: Program, layout: Layout, recursion: Recursion) -> None:
         self._keep_point_masses, self.layout = program.keep_point_masses, layout
         self._observe = recursion.observe
+        recursion = simulated(recursion) if layout.is_simulator else recursion
         self.later = self.first = Phase(recursion.step, recursion.proposal, layout.later)
         if recursion.first is None:
             self.start = trees.cast(recursion.start, layout.carry)
@@ -56,9 +58,9 @@ class ModelSteps(Steps):
             self.first = Phase(recursion.first, recursion.first_proposal, layout.first)
             # Ones, unlike zeros, are safe in the logarithms and divisions of an unused transition.
             self.start = jax.tree.map(lambda s: jnp.ones(s.shape, s.dtype), layout.carry)
-        self._starts, is_first = recursion.starts, jnp.arange(trees.length(recursion.rows)) == 0
-        if self._starts is not None:
-            self.restarts = is_first = self._starts.flags
+        self.starts, is_first = recursion.starts, jnp.arange(trees.length(recursion.rows)) == 0
+        if self.starts is not None:
+            self.restarts = is_first = self.starts.flags
         self.rows = Row(is_first, recursion.rows)
         self.recall = (lambda draw: draw) if layout.markov else None
 
@@ -68,8 +70,11 @@ class ModelSteps(Steps):
             return compute(self.later)
         return trees.select(row.is_first, compute(self.first), compute(self.later))
 
-    def visit(self, phase: Phase, carry: Tree, row: Row, choose: Choose) -> Visit:
-        sites = StepSites(choose, keep_point_masses=self._keep_point_masses)
+    def visit(
+        self, phase: Phase, carry: Tree, row: Row, choose: Choose, keys: Keys = idle_key
+    ) -> Visit:
+        given = keys if self.layout.is_simulator else None
+        sites = StepSites(choose, keep_point_masses=self._keep_point_masses, keys=given)
         new_carry, report = sites.run(phase.step, carry, row.given)
         return Visit(sites, trees.cast(new_carry, self.layout.carry), report)
 
@@ -102,7 +107,7 @@ class ModelSteps(Steps):
             def choose(name: str, law: Law) -> Array:
                 return jnp.where(use, guided(proposed[name]), own(law)) if proposed else own(law)
 
-            return self.pack(phase, self.visit(phase, carry, row, choose).sites)
+            return self.pack(phase, self.visit(phase, carry, row, choose, own.key).sites)
 
         if self.layout.first.demand.keys and self.first is not self.later:
             return lax.cond(row.is_first, lambda: draw(self.first), lambda: draw(self.later))
@@ -155,10 +160,10 @@ class ModelSteps(Steps):
         def terms(phase: Phase, rows: Any) -> Array:
             return stored(jax.vmap(partial(self.log_step, phase))(*trees.take(inputs, rows)))
 
-        if self._starts is None:
+        if self.starts is None:
             steps = jnp.append(terms(self.first, slice(1)), terms(self.later, slice(1, None)))
         else:
-            _, first, later, order = self._starts
+            _, first, later, order = self.starts
             both = stored(jnp.append(terms(self.first, first), terms(self.later, later)))
             steps = trees.take(both, order)
         return add_logs(stored(steps), jax.vmap(self.log_observation)(*inputs))
@@ -175,7 +180,10 @@ class ModelSteps(Steps):
     def log_observation(self, carry: Tree, row: Row, draw: Tree) -> Array:
         if self._observe is None:
             return jnp.zeros(())
-        return total_log_density(self.observations(self.advance(carry, row, draw), row))
+        return self.log_seen(self.advance(carry, row, draw), row)
+
+    def log_seen(self, new_carry: Tree, row: Row) -> Array:
+        return total_log_density(self.observations(new_carry, row))
 
     def _proposal(self, phase: Phase, carry: Tree, row: Row) -> tuple[dict[str, Law], Any]:
         if phase.proposal is None:
@@ -235,8 +243,9 @@ class ModelTarget(FeynmanKac):
 
     def outputs(self, theta: Theta, path: Tree) -> tuple[Theta, Tree]:
         """What the user gets of one draw: θ with all deterministic values, and the states."""
-        derived = self.program.derived(self.data, theta | self.layout.draws_by_site(path))
-        return self.completed(theta) | derived, self.at(theta).reports(path)
+        reports = self.at(theta).reports(path)
+        derived = self.program.derived(self.data, theta, reports)
+        return self.completed(theta) | derived, self.program.states(reports)
 
     def checked(self, theta: Theta, path: Tree | None) -> tuple[Theta, Tree]:
         """`theta` and `path` as arrays of the right types; an error if they do not fit."""

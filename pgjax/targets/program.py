@@ -63,8 +63,12 @@ class Program(Protocol):
         """Whether the path would be the reported states, had point masses been kept in it."""
         ...
 
-    def derived(self, data: Tree, values: dict[str, Array]) -> dict[str, Array]:
-        """Deterministic values that need the whole path, given every latent site."""
+    def states(self, reports: Tree) -> Tree:
+        """The part of what the steps report that is for the user."""
+        ...
+
+    def derived(self, data: Tree, theta: dict[str, Array], reports: Tree) -> dict[str, Array]:
+        """Deterministic values that need the whole path."""
         ...
 
     def describe_time(self, index: int) -> str:

@@ -1,21 +1,27 @@
 """Running a user's function while deciding the value of each of its `numpyro.sample` sites."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from jax import Array
+from jax import Array, lax
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 from numpyro.primitives import Messenger
 
 from pgjax.laws.density import log_density
+from pgjax.laws.draws import Sampler
 from pgjax.laws.validity import Law, core
+from pgjax.numerics.trees import Tree
+from pgjax.targets.substeps import Passes
 
 Choose = Callable[[str, Law], Array]
+Keys = Callable[[], Array]
+_MOST_UNROLLED = 12  # sub-steps
 
 
 class Site(NamedTuple):
@@ -50,6 +56,10 @@ def total_log_density(sites: Iterable[Site]) -> Array:
     return sum((site.log_densities().sum() for site in sites), jnp.zeros(()))
 
 
+class NeedsKey(ValueError):
+    """A function is a simulator: it can only be run with a key, and has no density."""
+
+
 def _is_known_zero(scale: Any) -> bool:
     return not isinstance(scale, Tracer) and not np.asarray(scale).any()
 
@@ -61,12 +71,18 @@ class Sites(Messenger):
     follows its arguments when they move.
     """
 
-    def __init__(self, choose: Choose, *, keep_point_masses: bool = False) -> None:
+    def __init__(
+        self, choose: Choose, *, keep_point_masses: bool = False, keys: Keys | None = None
+    ) -> None:
         super().__init__()
-        self._choose, self._keep_point_masses = choose, keep_point_masses
+        self._choose, self._keep_point_masses, self._keys = choose, keep_point_masses, keys
         self.latent: dict[str, Site] = {}
         self.observed: list[Site] = []
         self.deterministic: dict[str, Array] = {}
+
+    @property
+    def gives_keys(self) -> bool:
+        return self._keys is not None
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         self._trace_state = get_opaque_trace_state()
@@ -77,10 +93,13 @@ class Sites(Messenger):
     def process_message(self, msg: dict[str, Any]) -> None:
         msg["stop"] = True
         kind, name = msg["type"], msg.get("name")
-        if kind in ("sample", "deterministic") and get_opaque_trace_state() != self._trace_state:
+        if (
+            kind in ("sample", "deterministic", "prng_key")
+            and get_opaque_trace_state() != self._trace_state
+        ):
             raise ValueError(
-                f"Site {name!r} is inside a JAX loop, branch, vmap or jit, where pgjax cannot give "
-                "each pass its own value. Use a Python loop, or a distribution with a batch shape."
+                f"Site {name or kind!r} is inside a JAX loop, branch, vmap or jit, where pgjax cannot "
+                "give each pass its own value. Use a Python loop, NumPyro's scan or a batch shape."
             )
         if kind == "sample":
             self._sample(msg)
@@ -91,15 +110,15 @@ class Sites(Messenger):
                 f"Plate {name!r} subsamples, which is not exact. Remove subsample_size."
             )
         elif kind == "prng_key":
-            raise ValueError(
-                "The model draws from numpyro.prng_key(), so its density is unknown. "
-                "Draw with numpyro.sample instead."
-            )
+            if self._keys is None:
+                raise NeedsKey(
+                    "Only a step of the state may draw from numpyro.prng_key(). Elsewhere pgjax "
+                    "needs a density: draw with numpyro.sample, or return a distribution."
+                )
+            msg["value"] = self._keys()
         elif kind == "control_flow":
-            raise ValueError(
-                "NumPyro's scan or cond is called inside a step or a prior. "
-                "Use a Python loop with a new site name for each pass, or jnp.where."
-            )
+            passes = Passes.of(msg).refusing_conditions()
+            msg["value"] = passes.answer(*self._sub_steps(passes))
 
     def _sample(self, msg: dict[str, Any]) -> None:
         name, law = msg["name"], msg["fn"]
@@ -120,7 +139,8 @@ class Sites(Messenger):
             law = dist.Delta(jnp.broadcast_to(jnp.asarray(core(law).loc, float), law.shape()))
         if isinstance(core(law), dist.Delta) and not self._keep_point_masses:
             msg["value"] = self.deterministic[name] = jnp.broadcast_to(core(law).v, law.shape())
-            self.observed.append(Site(name, dist.Unit(core(law).log_density), jnp.zeros(0)))
+            if not _is_known_zero(core(law).log_density):
+                self.add_factor(name, core(law).log_density)
             return
         law = self._drawable(name, law)
         msg["value"] = self._choose(name, law)
@@ -129,12 +149,32 @@ class Sites(Messenger):
     def _drawable(self, name: str, law: Law) -> Law:
         return law
 
+    def _sub_steps(self, passes: Passes) -> tuple[Tree, Tree]:
+        raise ValueError(
+            "NumPyro's scan is called in a prior, an observation or a proposal. Use a Python loop "
+            "with a new site name for each pass."
+        )
+
+    def add_factor(self, name: str, log_factor: Any) -> None:
+        self.observed.append(Site(name, dist.Unit(log_factor), jnp.zeros(0)))
+
     def log_density(self) -> Array:
         return total_log_density([*self.latent.values(), *self.observed])
 
 
 class StepSites(Sites):
     """For a step, whose latent sites are proposed from their own distributions."""
+
+    def _sub_steps(self, passes: Passes) -> tuple[Tree, Tree]:
+        """A few passes with simple draws are written out; more would take too long to compile."""
+        sampler = Sampler()
+        probe = StepSites(lambda _, law: sampler(law))
+        start = passes.typed_start(partial(probe.run, passes.body))
+        if not (probe.latent or probe.observed or probe.deterministic):
+            return lax.scan(passes.body, start, passes.inputs, passes.length, passes.reverse)
+        if probe.latent and (passes.length > _MOST_UNROLLED or sampler.demand.keys):
+            raise NeedsKey
+        return passes.unrolled()
 
     def _drawable(self, name: str, law: Law) -> Law:
         inner, mask = _unmasked(law)
@@ -155,5 +195,5 @@ class StepSites(Sites):
                 "handlers.mask around the observed site alone."
             )
         factor = jnp.broadcast_to(jnp.where(mask, 0.0, np.log(count)), law.shape())
-        self.observed.append(Site(name, dist.Unit(factor), jnp.zeros(0)))
+        self.add_factor(name, factor)
         return even.expand(law.shape()).to_event(law.event_dim)

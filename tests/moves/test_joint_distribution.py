@@ -12,7 +12,7 @@ import pgjax
 from pgjax.engine.iteration import Chain, Plan, Sweep, Tuning, iterate
 from pgjax.laws.coordinates import Chart
 from pgjax.moves.hamiltonian import Metric
-from pgjax.moves.whitened import Proposal
+from pgjax.moves.tries import Proposal
 from pgjax.targets.guided import GuidedSteps
 from tests.exact import Mismatch, assert_same_means
 
