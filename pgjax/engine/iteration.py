@@ -20,7 +20,7 @@ from pgjax.moves.whitened import gradient_move, multiple_try_move
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.blocks import Blocks
-from pgjax.targets.enumeration import Enumeration
+from pgjax.targets.enumeration import draw_path
 from pgjax.targets.feynman_kac import Steps, Theta
 from pgjax.targets.guided import Anchor, Guided, GuidedSteps
 from pgjax.targets.mirrored import Mirrored
@@ -188,7 +188,7 @@ def _enumerated(
     elif plan.continuous:
         theta, trajectory = enumerated_hamiltonian(keys[0], model, theta, plan.continuous, metric)
         accepted = trajectory.accepted
-    path, terms = Enumeration(model, theta).draw(keys[1])
+    path, terms = draw_path(keys[1], model, theta)
     failed = ~jnp.isfinite(terms) | ~(model.log_prior(theta) > -jnp.inf)
     if plan.update is not None:
         failed |= impossible_times(model, now.theta, now.path)

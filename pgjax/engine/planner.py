@@ -19,7 +19,7 @@ from pgjax.targets.simulator import WEIGHT
 
 PLAIN_PARTICLES = 16
 GUIDED_PARTICLES = 8
-MARGINAL_TRIES, _FEWEST_MARGINAL = 6, 32
+MARGINAL_TRIES, _FEWEST_MARGINAL = 8, 32
 MOST_TRIED = 16  # parameters; past this, independent tries are rarely accepted
 _MOST_PARTICLES = 1024
 _MOST_PARTICLE_STEPS = 1 << 22

@@ -5,15 +5,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from pgjax.engine.compiler import compiled
 from pgjax.engine.iteration import Sweep
 from pgjax.engine.search import POPULATION
-from pgjax.moves.marginal import estimate
+from pgjax.moves.marginal import estimates
 from pgjax.numerics.trees import AnyArray, Tree
+from pgjax.targets import enumeration
 from pgjax.targets.charts import finite
-from pgjax.targets.enumeration import Enumeration
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import constrain
@@ -61,8 +61,8 @@ class Surveyor:
     def particles_needed(self, z: np.ndarray) -> float:
         """The variance of log Ẑ falls as one over their number."""
         assert self._sweep is not None
-        estimates = self.survey(np.tile(z, (POPULATION, 1))).log_evidence.astype(float)
-        alive = estimates[np.isfinite(estimates)]
+        values = self.survey(np.tile(z, (POPULATION, 1))).log_evidence.astype(float)
+        alive = values[np.isfinite(values)]
         variance = alive.var() + POPULATION / len(alive) - 1 if len(alive) > 2 else POPULATION
         return self._sweep.num_particles * variance / _TARGET_VARIANCE
 
@@ -71,15 +71,11 @@ class Surveyor:
 def _survey(
     words: Array, model: ModelTarget, theta: Theta, z: Array, sweep: Sweep | None
 ) -> Survey:
-    def lane(words: Array, z: Array) -> Survey:
-        moved, log_prior = constrain(model, theta, model.layout.continuous, z)
-        if sweep is None:
-            total = Enumeration(model, moved).log_terms("wide").sum()
-            return Survey(moved, finite(total + log_prior, -jnp.inf), None, jnp.int32(-1))
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        found = estimate(key, model, moved, model.blank_path(), jnp.array(False), *sweep[:2])
-        evidence = finite(found.log_likelihood + log_prior, -jnp.inf)
-        return Survey(moved, evidence, found.path, found.failed_at)
-
-    together = sweep is None or jax.default_backend() != "cpu"
-    return jax.vmap(lane)(words, z) if together else lax.map(lambda pair: lane(*pair), (words, z))
+    thetas, log_priors = jax.vmap(lambda z: constrain(model, theta, model.layout.continuous, z))(z)
+    if sweep is None:
+        totals = enumeration.log_terms(model, thetas, "wide").sum(0)
+        return Survey(thetas, finite(totals + log_priors, -jnp.inf), None, jnp.full(len(z), -1))
+    keys = jax.random.wrap_key_data(words, impl="threefry2x32")
+    found = estimates(keys, model, thetas, model.blank_path(), jnp.zeros(len(z), bool), *sweep[:2])
+    evidence = finite(found.log_likelihood + log_priors, -jnp.inf)
+    return Survey(thetas, evidence, found.path, found.failed_at)

@@ -20,6 +20,7 @@ from pgjax.numerics.noise import uniform_pairs
 _SMALL = 10.0  # a mean below this is inverted
 
 
+@jax.jit
 def poisson(key: Array, rate: ArrayLike) -> Array:
     rate = jnp.asarray(rate, float)
     valid = (rate >= 0) & (rate < jnp.iinfo(jnp.result_type(int)).max // 2)
@@ -33,6 +34,7 @@ def poisson(key: Array, rate: ArrayLike) -> Array:
     return jnp.where(valid, count, -1)
 
 
+@jax.jit
 def binomial(key: Array, total: ArrayLike, success: ArrayLike, failure: ArrayLike) -> Array:
     """`failure` is 1 - `success`, which the caller may know more exactly."""
     total, success, failure = jnp.broadcast_arrays(total, success, failure)

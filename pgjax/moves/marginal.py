@@ -19,7 +19,7 @@ from pgjax.moves.hamiltonian import Metric, Trajectory, hamiltonian_move
 from pgjax.moves.tries import Proposal, Tries
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
-from pgjax.targets.enumeration import Enumeration
+from pgjax.targets import enumeration
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import constrain, unconstrain
@@ -32,23 +32,32 @@ class Estimate(NamedTuple):
     failed_at: Array
 
 
-def estimate(
-    key: Array,
+def estimates(
+    keys: Array,
     model: ModelTarget,
-    theta: Theta,
+    thetas: Theta,
     path: Tree,
-    pinned: Array | bool,
+    pinned: Array,
     num_particles: int,
     resampling: str,
 ) -> Estimate:
-    """Filter at `theta`, conditionally on `path` if `pinned`."""
-    filter_key, path_key = jax.random.split(key)
-    state = holding(theta, path, jnp.zeros(model.length, jnp.int32), num_particles)
-    possible = jnp.zeros(model.length, bool)
-    state = conditional_filter(filter_key, model.at(theta), state, possible, resampling, 0, pinned)
-    state = trace_step(path_key, state)
-    log_likelihood = jnp.where(state.failed_at < 0, state.log_normalizer, -jnp.inf)
-    return Estimate(log_likelihood, state.path, (state.lineage != 0) | ~pinned, state.failed_at)
+    """Filter at each lane of θ, conditionally on `path` in the lanes that are `pinned`."""
+
+    def lane(now: tuple[Array, Theta, Array]) -> Estimate:
+        (filter_key, path_key), theta, pinned = jax.random.split(now[0]), *now[1:]
+        state = holding(theta, path, jnp.zeros(model.length, jnp.int32), num_particles)
+        steps, impossible = model.at(theta), jnp.zeros(model.length, bool)
+        state = trace_step(
+            path_key,
+            conditional_filter(filter_key, steps, state, impossible, resampling, 0, pinned),
+        )
+        log_likelihood = jnp.where(state.failed_at < 0, state.log_normalizer, -jnp.inf)
+        return Estimate(log_likelihood, state.path, (state.lineage != 0) | ~pinned, state.failed_at)
+
+    lanes = keys, thetas, pinned
+    if jax.default_backend() == "cpu":
+        return lax.map(lane, lanes)
+    return jax.vmap(lane)(lanes)
 
 
 class Marginal(NamedTuple):
@@ -72,12 +81,8 @@ def particle_move(
     """A fresh filter that dies is a rejection. Only the conditional one can fail."""
     tries_key, filter_key = jax.random.split(key)
     tries = Tries(tries_key, model, theta, names, proposal, count)
-
-    def lane(now: tuple[Array, Theta, Array]) -> Estimate:
-        return estimate(now[0], model, now[1], path, now[2], num_particles, resampling)
-
-    lanes = jax.random.split(filter_key, count), tries.thetas, jnp.arange(count) == 0
-    found = lax.map(lane, lanes, batch_size=None if jax.default_backend() == "cpu" else count)
+    keys, pinned = jax.random.split(filter_key, count), jnp.arange(count) == 0
+    found = estimates(keys, model, tries.thetas, path, pinned, num_particles, resampling)
     chosen, tried = tries.choose(found.log_likelihood)
     failed_at = jnp.maximum(first_failure(impossible_times(model, theta, path)), found.failed_at[0])
     picked = trees.take(found, chosen)._replace(failed_at=failed_at)
@@ -94,9 +99,7 @@ def enumerated_tries(
 ) -> tuple[Theta, Array, Array]:
     """θ, whether it moved, and the tries. The path must then be drawn afresh."""
     tries = Tries(key, model, theta, names, proposal, count)
-    terms = jax.vmap(lambda theta: Enumeration(model, theta).log_terms("wide"), out_axes=1)(
-        tries.thetas
-    )
+    terms = enumeration.log_terms(model, tries.thetas, "wide")
     # Differences sum more accurately than the terms do.
     chosen, tried = tries.choose((terms - terms[:, :1]).sum(0), terms[:, 0].sum())
     return trees.take(tries.thetas, chosen), chosen != 0, tried
@@ -109,7 +112,9 @@ def enumerated_hamiltonian(
 
     def log_terms(z: Array) -> Array:
         moved, log_prior = constrain(model, theta, names, z)
-        return jnp.append(Enumeration(model, moved).log_terms("differentiable"), log_prior)
+        return jnp.append(
+            enumeration.log_terms(model, trees.repeat(moved, 1), "differentiable"), log_prior
+        )
 
     result = hamiltonian_move(key, log_terms, unconstrain(model, theta, names), metric)
     moved = constrain(model, theta, names, result.position)[0]

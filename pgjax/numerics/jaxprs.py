@@ -39,6 +39,10 @@ class Graph(NamedTuple):
         inputs = zip(jax.tree.leaves(self.inputs), jax.tree.leaves(args), strict=True)
         return self.constants | dict(inputs)
 
+    def depends_on(self, sources: Iterable[Var]) -> bool:
+        """Whether any output does."""
+        return not downstream(sources, self.equations).isdisjoint(variables(self.outputs))
+
     def result(self, environment: Environment) -> Any:
         leaves = [read(environment, atom) for atom in self.outputs]
         return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)

@@ -54,7 +54,7 @@ class Source:
 
     def keys(self, shape: tuple[int, ...]) -> Array:
         """Keys for samplers that cannot work from noise with a fixed law."""
-        words = jnp.stack(_blocks(self._words, self._next(), math.prod(shape)), axis=-1)
+        words = jnp.stack(stored(_blocks(self._words, self._next(), math.prod(shape))), axis=-1)
         return jax.random.wrap_key_data(words.reshape(*shape, 2), impl="threefry2x32")
 
 

@@ -3,124 +3,172 @@
 Sums are taken in logarithms: a state that the past all but rules out may be what the future needs.
 """
 
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from pgjax.numerics import trees
+from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.categorical import weights_from
 from pgjax.numerics.fusion import stored
 from pgjax.numerics.loops import Mode, scan
 from pgjax.numerics.noise import Source
-from pgjax.numerics.trees import Tree
+from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.feynman_kac import Theta
-from pgjax.targets.lattice import Links, lattice_of, with_state
-from pgjax.targets.model import ModelTarget, Phase, Row, add_logs
+from pgjax.targets.lattice import Lattice, Links, lattice_of, with_state
+from pgjax.targets.model import ModelSteps, ModelTarget, Phase, Row, add_logs
+from pgjax.targets.sites import total_log_density
+
+_MOST_WRITTEN_OUT = 8
 
 
-class Enumeration:
-    def __init__(self, model: ModelTarget, theta: Theta) -> None:
-        lattice = lattice_of(model)
-        assert lattice is not None
-        self._lattice, self._layout, self._steps = lattice, model.layout, model.at(theta)
-        steps, self._carries = self._steps, None
-        if len(model.layout.integer_leaves) < len(jax.tree.leaves(model.layout.carry)):
+def log_terms(model: ModelTarget, thetas: Theta, mode: Mode) -> Array:
+    """Each time's log p(y[t] | y[:t]), with shape (T, lanes), for a first axis of lanes of θ."""
+    return _forward(model, thetas, mode)[0]
+
+
+def draw_path(key: Array, model: ModelTarget, theta: Theta) -> tuple[Tree, Array]:
+    """A path from its exact conditional, and the `log_terms`."""
+    thetas, (_, first, later), steps = trees.repeat(theta, 1), _lattice(model), model.at(theta)
+    terms, filtered, incoming = (a[..., 0] for a in _forward(model, thetas, "narrow"))
+    uniforms, starts = Source(key).uniform((len(terms), 3)), _starts(steps)
+
+    def step(state: Array, now: Tree) -> tuple[Array, Tree]:
+        last, incoming, is_last, uniform = now
+        state = jnp.where(is_last, last, state)
+        place = weights_from(trees.take(incoming, state)).draw(uniform)
+        link = jnp.maximum(jnp.asarray(later.into)[state, place], 0)
+        parent, choice = divmod(link, np.int32(trees.length(later.draws)))
+        return parent, (state, choice)
+
+    def draw(log_weights: Array, uniform: Array) -> Array:
+        return weights_from(log_weights).draw(uniform)
+
+    ends = starts - 1  # of the series before each; the first series stands for the last
+    last = jax.vmap(draw)(filtered[ends], uniforms[ends, 0])
+    last = jnp.zeros(len(terms), jnp.int32).at[ends].set(last)
+    rows = last, incoming, jnp.roll(steps.rows.is_first, -1), uniforms[:, 1]
+    states, choices = scan(step, jnp.int32(0), rows, reverse=True)[1]
+    begun = _first_weights(model, thetas)[np.arange(len(starts)), states[starts], :, 0]
+    chosen = jnp.asarray(first.into)[states[starts], jax.vmap(draw)(begun, uniforms[starts, 2])]
+    path, own = trees.take(later.draws, choices), trees.take(first.draws, jnp.maximum(chosen, 0))
+    return jax.tree.map(lambda a, b: a.at[starts].set(b), path, own), terms
+
+
+def _forward(model: ModelTarget, thetas: Theta, mode: Mode) -> tuple[Array, Array, Array]:
+    """By time: the terms, each state's log probability, and the log weights of its links.
+
+    Lanes are the last axis, along which the loops vectorise.
+    """
+    layout, (states, _, links) = model.layout, _lattice(model)
+    begun = stored(_log_sum(_first_weights(model, thetas), 2))
+    is_first = model.at(trees.take(thetas, 0)).rows.is_first
+
+    def rows_at(theta: Theta) -> tuple[Row, Tree]:
+        steps, carries = model.at(theta), None
+        if len(layout.integer_leaves) < len(jax.tree.leaves(layout.carry)):
             # The rest of the carry, such as a counter, is the same along every path.
-            self._carries = steps.history(steps.start, steps.rows, model.blank_path())
-        self._starts = np.zeros(1, int) if steps.starts is None else steps.starts.first
-
-    def log_terms(self, mode: Mode) -> Array:
-        """Each time's log p(y[t] | y[:t])."""
-        return self._forward(mode)[0]
-
-    def draw(self, key: Array) -> tuple[Tree, Array]:
-        """A path from its exact conditional, and the `log_terms`."""
-        terms, filtered, incoming = self._forward("narrow")
-        first, later = self._lattice.first, self._lattice.later
-        uniforms, is_first = Source(key).uniform((len(terms), 3)), self._steps.rows.is_first
-
-        def step(state: Array, now: Tree) -> tuple[Array, Tree]:
-            filtered, incoming, is_last, uniforms = now
-            state = jnp.where(is_last, weights_from(filtered).draw(uniforms[0]), state)
-            place = weights_from(trees.take(incoming, state)).draw(uniforms[1])
-            link = jnp.maximum(jnp.asarray(later.into)[state, place], 0)
-            parent, choice = divmod(link, np.int32(trees.length(later.draws)))
-            return parent, (state, choice)
-
-        rows = filtered, incoming, jnp.roll(is_first, -1), uniforms
-        states, choices = scan(step, jnp.int32(0), rows, reverse=True)[1]
-
-        def first_choice(weights: Array, state: Array, uniform: Array) -> Array:
-            return jnp.asarray(first.into)[state, weights_from(weights[state]).draw(uniform)]
-
-        starts = self._starts
-        chosen = jax.vmap(first_choice)(self._first_weights(), states[starts], uniforms[starts, 2])
-        path, own = (
-            trees.take(later.draws, choices),
-            trees.take(first.draws, jnp.maximum(chosen, 0)),
+            carries = steps.history(steps.start, steps.rows, model.blank_path())
+        rows = steps.rows, carries
+        if mode != "differentiable":
+            return rows
+        # A transition may be undefined at a first row, and would then put NaN in the gradient.
+        return trees.select(
+            is_first, trees.repeat(trees.take(rows, is_first.argmin()), len(is_first)), rows
         )
-        return jax.tree.map(lambda a, b: a.at[starts].set(b), path, own), terms
 
-    def _forward(self, mode: Mode) -> tuple[Array, Array, Array]:
-        """By time: the terms, each state's log probability, and the log weights of its links."""
-        steps, links = self._steps, self._lattice.later
-        begun = stored(_log_sum(self._first_weights()))
-        series = jnp.cumsum(steps.rows.is_first) - 1 if self._layout.is_panel else None
-        # The first rows of a gradient must not pass through a transition that may be undefined.
-        rows = steps.rows, self._carries
-        if mode == "differentiable" and steps.first is not steps.later:
-            spare = jax.tree.map(
-                lambda a: trees.repeat(a[jnp.argmin(steps.rows.is_first)], len(a)), rows
+    graph = jaxprs.trace(rows_at, trees.take(thetas, 0))
+    shared = not graph.depends_on(graph.inputs[0])
+    rows = rows_at(trees.take(thetas, 0)) if shared else jax.vmap(rows_at, out_axes=1)(thetas)
+
+    def tables(theta: Theta, now: tuple[Row, Tree]) -> tuple[Array, Array]:
+        steps = model.at(theta)
+
+        def from_state(state: list[AnyArray]) -> tuple[Array, Array]:
+            parent = with_state(layout, steps.start if now[1] is None else now[1], state)
+            return _weights(steps, steps.later, links, parent, now[0])
+
+        return jax.vmap(from_state)(states)
+
+    def step(filtered: Array, now: Tree) -> tuple[Array, Tree]:
+        rows, is_first, series = now
+        moved, seen = jax.vmap(tables, (0, None if shared else 0), -1, axis_size=begun.shape[-1])(
+            thetas, rows
+        )
+        incoming = stored(_by_end(add_logs(filtered[:, None] + moved, seen), links.into))
+        joint = jnp.where(is_first, begun[0 if series is None else series], _log_sum(incoming, 1))
+        term = stored(_log_sum(joint := stored(joint), 0))
+        filtered = joint - jnp.where(term > -jnp.inf, term, 0.0)
+        return filtered, (term, filtered, incoming)
+
+    series = jnp.cumsum(is_first) - 1 if layout.is_panel else None
+    return scan(step, jnp.zeros(begun.shape[1:]), (rows, is_first, series), mode=mode)[1]
+
+
+def _lattice(model: ModelTarget) -> Lattice:
+    lattice = lattice_of(model)
+    assert lattice is not None
+    return lattice
+
+
+def _starts(steps: ModelSteps) -> AnyArray:
+    return np.zeros(1, int) if steps.starts is None else steps.starts.first
+
+
+def _first_weights(model: ModelTarget, thetas: Theta) -> Array:
+    """The log weights of the links from the start, with axes (series, state, link, lane)."""
+    links = _lattice(model).first
+
+    def lane(theta: Theta) -> Array:
+        steps = model.at(theta)
+
+        def series(row: Row) -> Array:
+            return _by_end(
+                add_logs(*_weights(steps, steps.first, links, steps.start, row))[None], links.into
             )
-            rows = trees.select(steps.rows.is_first, spare, rows)
 
-        def step(filtered: Array, now: Tree) -> tuple[Array, Tree]:
-            (row, carry), is_first, series = now
+        return jax.vmap(series)(trees.take(steps.rows, _starts(steps)))
 
-            def from_state(state: list[Array]) -> Array:
-                parent = with_state(self._layout, steps.start if carry is None else carry, state)
-                return self._weights(steps.later, links, parent, row)
+    return jax.vmap(lane, out_axes=-1, axis_size=max(map(len, thetas.values()), default=1))(thetas)
 
-            table = add_logs(filtered[:, None], jax.vmap(from_state)(self._lattice.states))
-            incoming = stored(_by_end(table, links.into))
-            joint = jnp.where(is_first, begun[0 if series is None else series], _log_sum(incoming))
-            term = stored(_log_sum(joint := stored(joint)))
-            filtered = joint - jnp.where(term > -jnp.inf, term, 0.0)
-            return filtered, (term, filtered, incoming)
 
-        start = jnp.zeros(len(links.into))
-        return scan(step, start, (rows, steps.rows.is_first, series), mode=mode)[1]
+def _weights(
+    steps: ModelSteps, phase: Phase, links: Links, carry: Tree, row: Row
+) -> tuple[Array, Array]:
+    """For each draw: its own log density, which often is the same at all times, and the rest."""
 
-    def _first_weights(self) -> Array:
-        """For each series, the log weights of the links into each state."""
-        steps, links = self._steps, self._lattice.first
+    def weigh(draw: Tree) -> tuple[Array, Array]:
+        sites, new, _ = steps.replay(phase, carry, row, draw)
+        seen = total_log_density(sites.observed) + steps.log_seen(new, row)
+        return total_log_density(sites.latent.values()), seen
 
-        def at(row: Row) -> Array:
-            return _by_end(self._weights(steps.first, links, steps.start, row)[None], links.into)
-
-        return jax.vmap(at)(trees.take(steps.rows, self._starts))
-
-    def _weights(self, phase: Phase, links: Links, carry: Tree, row: Row) -> Array:
-        def weigh(draw: Tree) -> Array:
-            new = self._steps.replay(phase, carry, row, draw).carry
-            return add_logs(
-                self._steps.log_step(phase, carry, row, draw), self._steps.log_seen(new, row)
-            )
-
-        return jax.vmap(weigh)(links.draws)
+    return jax.vmap(weigh)(links.draws)
 
 
 def _by_end(table: Array, into: np.ndarray) -> Array:
-    """From (parent, draw) to (state, link into it)."""
-    if np.array_equal(into, np.arange(table.size).reshape(table.shape).T):
-        return table.T
-    return jnp.where(into >= 0, trees.take(table.ravel(), np.maximum(into, 0)), -jnp.inf)
+    """From the leading axes (parent, draw) to (state, link into it)."""
+    if np.array_equal(into, np.arange(math.prod(table.shape[:2])).reshape(table.shape[:2]).T):
+        return table.swapaxes(0, 1)
+    return trees.select(
+        into >= 0, trees.take(lax.collapse(table, 0, 2), np.maximum(into, 0)), -jnp.inf
+    )
 
 
-def _log_sum(values: Array) -> Array:
-    """Over the last axis; its gradient is finite even if all the values are minus infinity."""
-    top = jax.lax.stop_gradient(values.max(-1))
+def _log_sum(values: Array, axis: int) -> Array:
+    """Its gradient is finite even if all the values are minus infinity."""
+
+    def reduced(combine: Callable[[Array, Array], Array], whole: Any, array: Array) -> Array:
+        """Written out, a short reduction leaves the loop over lanes innermost."""
+        if array.shape[axis] > _MOST_WRITTEN_OUT:
+            return whole(array, axis)
+        return functools.reduce(combine, jnp.unstack(array, axis=axis))
+
+    top = lax.stop_gradient(reduced(lambda a, b: lax.select(a > b, a, b), jnp.max, values))
     empty = top == -jnp.inf
-    total = jnp.exp(values - jnp.where(empty, 0.0, top)[..., None]).sum(-1)
-    return top + jnp.log(jnp.where(empty, 1.0, total))
+    terms = jnp.exp(values - jnp.expand_dims(jnp.where(empty, 0.0, top), axis))
+    return top + jnp.log(jnp.where(empty, 1.0, reduced(lax.add, jnp.sum, terms)))

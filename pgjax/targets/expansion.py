@@ -61,9 +61,7 @@ def approximate(
     # Where the anchor's carry follows from one row of it, a whole pass over time is saved.
     rows = steps.rows, anchor
     graph = jaxprs.trace(lambda *args: follow(*args)[0], steps.start, trees.row_shapes(rows))
-    direct = jaxprs.downstream(graph.inputs[0], graph.equations).isdisjoint(
-        jaxprs.variables(graph.outputs)
-    )
+    direct = not graph.depends_on(graph.inputs[0])
     before = trees.roll(rows, 1) if direct else scan(follow, steps.start, rows, mode=mode)[1]
 
     def absorb(future: tuple[Array, Array], now: tuple[Tree, Row, Tree]) -> tuple[Tree, Gaussian]:

@@ -111,8 +111,7 @@ def _successor(layout: Layout, given: Tree, is_first: bool) -> Callable[..., Any
     row = trees.row_shapes(jax.eval_shape(lambda given: given[0].at(given[1]).rows, given))
     state = [jax.tree.leaves(layout.carry)[i] for i in layout.integer_leaves]
     graph = jaxprs.trace(advance, state, layout.draw, given, layout.carry, row)
-    others = jaxprs.downstream(jax.tree.leaves(graph.inputs[2:]), graph.equations)
-    if not others.isdisjoint(jaxprs.variables(graph.outputs)):
+    if graph.depends_on(jax.tree.leaves(graph.inputs[2:])):
         return None
     graph = graph._replace(inputs=graph.inputs[:2])
     run = jax.vmap(

@@ -169,7 +169,7 @@ def test_ctrl_c_returns_the_draws_so_far(tmp_path, unbroken, monkeypatch):
     def interrupted(self, start, groups):
         put(self, start, groups)
         if start == 400:
-            signal.raise_signal(signal.SIGINT)
+            signal.default_int_handler(signal.SIGINT, None)
 
     monkeypatch.setattr(store.Store, "put", interrupted)
     with pytest.warns(UserWarning, match="incomplete, with 400 of 900"):
