@@ -16,6 +16,7 @@ from pgjax.engine.iteration import Chain, Info, Plan, Tuning, iterate
 from pgjax.numerics import trees
 from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.charts import Charts
+from pgjax.targets.continuous import continuous_part
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import unconstrain
@@ -73,7 +74,7 @@ def advance(
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(run.chains.path)) // num_chains
     rows = int(np.clip(_CHUNK_BYTES // size, 1, _CHUNK_DRAWS))
     kept = int(np.clip(_CHUNK_WORK // (_work(model, plan) * thinning), 1, rows))
-    end = run.iteration + count
+    end, tuning = run.iteration + count, jax.device_put(run.tuning)
     while run.iteration < end:
         steps = min(kept * thinning, end - run.iteration)
         schedule = np.array([run.iteration, steps, thinning, adapt], np.int32)
@@ -81,7 +82,7 @@ def advance(
         for first in range(0, num_chains, group):
             ids = np.arange(first, first + group, dtype=np.int32)
             chains = jax.tree.map(lambda a, ids=ids: a[ids], run.chains)
-            results.append(_chunk(key, ids, model, run.tuning, chains, schedule, plan, rows))
+            results.append(_chunk(key, ids, model, tuning, chains, schedule, plan, rows))
         chains, batch = _gather(results, steps // thinning)
         run = run._replace(chains=chains, iteration=run.iteration + steps)
         yield run, batch
@@ -168,15 +169,16 @@ def _record(model: ModelTarget, plan: Plan, chain: Chain, info: Info) -> tuple[D
     steps = model.at(theta)
     stats = {"lp": model.log_prior(theta) + steps.log_terms(path).sum()}
     stats["path_change"] = info.changed.mean(dtype=float)
-    if plan.continuous:
+    if plan.continuous or plan.hamiltonian:
         stats["accepted"] = info.acceptance
     posterior, states = model.outputs(theta, path)
     secant = None
     if info.trajectory is not None:
         secant = trees.select(info.trajectory.acceptance < 0.05, (0.0, 0.0), info.trajectory.secant)
+    part, own = continuous_part(model, path) if plan.records_path else (model, path)
     evidence = Evidence(
         unconstrain(model, theta, model.layout.continuous),
-        Charts(steps).locate_path(path) if plan.records_path else None,
+        Charts(part.at(theta)).locate_path(own) if plan.records_path else None,
         secant,
         metric.log_step,
         info.tried,

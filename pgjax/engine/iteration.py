@@ -14,14 +14,17 @@ from pgjax.kernels.lookahead import bounded_memory
 from pgjax.kernels.state import first_failure, holding
 from pgjax.moves.given_path import continuous_move, discrete_move
 from pgjax.moves.hamiltonian import Metric, Trajectory, adapt_step
+from pgjax.moves.joint import joint_move
 from pgjax.moves.marginal import enumerated_hamiltonian, enumerated_tries, particle_move
 from pgjax.moves.tries import Proposal
 from pgjax.moves.whitened import gradient_move, multiple_try_move
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.blocks import Blocks
+from pgjax.targets.continuous import continuous_part, has_both_parts, rejoined
 from pgjax.targets.enumeration import draw_path
 from pgjax.targets.feynman_kac import Steps, Theta
+from pgjax.targets.frame import Frame
 from pgjax.targets.guided import Anchor, Guided, GuidedSteps
 from pgjax.targets.mirrored import Mirrored
 from pgjax.targets.model import ModelTarget
@@ -41,7 +44,7 @@ class Sweep(NamedTuple):
 class Plan:
     """What an iteration does. It is static: each new plan compiles again."""
 
-    method: str  # how the path is drawn: by a sweep's method, "marginal" or "enumeration"
+    method: str  # how the path is drawn: by a sweep's method, "marginal", "enumeration" or "joint"
     plain: Sweep | None  # with the model's own proposals
     guided: Sweep | None = None
     update: Update | None = None
@@ -54,6 +57,8 @@ class Plan:
     @property
     def hamiltonian(self) -> str | None:
         """Which gradient move is made, if any."""
+        if self.method == "joint":
+            return self.method
         if self.continuous and self.plain:
             return "given_path"
         if not self.continuous or self.tries:
@@ -70,6 +75,7 @@ class Tuning(NamedTuple):
 
     anchor: Anchor | None = None
     proposal: Proposal | None = None
+    frame: Frame | None = None
 
 
 class Chain(NamedTuple):
@@ -117,14 +123,16 @@ def iterate(
     now = _Swept(theta, path, unchanged, jnp.int32(-1), acceptance, untried if plan.tries else None)
     guided = partial(_guided, (next(keys), next(keys)), model, plan, tuning, metric, now)
     if plan.plain is not None:
-        if plan.guided is not None:
+        if plan.guided is not None and has_both_parts(model):
+            now = guided()[0]
+        elif plan.guided is not None:
             # Beside a plain sweep the guide is in doubt, so it gets only every other iteration.
             now = lax.cond(jax.random.bernoulli(next(keys)), lambda: guided()[0], lambda: now)
         now = _sweep(next(keys), model, plan.method, plan.plain, model.at(now.theta), now)
     elif plan.guided is not None:
         now, trajectory = guided()
     else:
-        now, trajectory = _INTEGRATED[plan.method](
+        now, trajectory = _WITHOUT_SWEEP[plan.method](
             (next(keys), next(keys)), model, plan, tuning, metric, now
         )
 
@@ -145,7 +153,8 @@ def _guided(
 ) -> tuple[_Swept, Trajectory | None]:
     """The whitened move, if there is one, and a sweep with the guide that it ends at."""
     assert plan.guided is not None and tuning.anchor is not None
-    target, moved, trajectory = Guided(model, tuning.anchor), None, None
+    whole, (part, own) = now.path, continuous_part(model, now.path)
+    now, target, moved, trajectory = now._replace(path=own), Guided(part, tuning.anchor), None, None
     arguments = keys[0], target, now.theta, now.path, plan.continuous
     if tuning.proposal is not None:
         moved = multiple_try_move(*arguments, tuning.proposal, plan.tries)
@@ -155,7 +164,12 @@ def _guided(
         now = now._replace(theta=moved.theta, path=moved.path, tried=moved.tried)
         now = now._replace(acceptance=moved.accepted.astype(float))
     steps = target.at(now.theta) if moved is None else moved.steps
-    return _sweep(keys[1], model, plan.method, plan.guided, steps, now), trajectory
+    swept = _sweep(keys[1], part, plan.method, plan.guided, steps, now)
+    # The update rate must tell of the discrete part, which this sweep leaves as it is.
+    changed = swept.changed if part is model else now.changed
+    return swept._replace(
+        path=rejoined(model, whole, part, swept.path), changed=changed
+    ), trajectory
 
 
 def _marginal(
@@ -198,7 +212,26 @@ def _enumerated(
     ), trajectory
 
 
-_INTEGRATED = {"marginal": _marginal, "enumeration": _enumerated}
+def _joint(
+    keys: tuple[Array, Array],
+    model: ModelTarget,
+    plan: Plan,
+    tuning: Tuning,
+    metric: Metric,
+    now: _Swept,
+) -> tuple[_Swept, Trajectory]:
+    assert tuning.frame is not None
+    theta, path, trajectory = joint_move(
+        keys[0], model, *now[:2], plan.continuous, tuning.frame, metric
+    )
+    failed_at = first_failure(impossible_times(model, *now[:2])) if plan.update else now.failed_at
+    renewed = jnp.full(model.length, trajectory.accepted)
+    return _Swept(
+        theta, path, renewed, failed_at, trajectory.accepted.astype(float), None
+    ), trajectory
+
+
+_WITHOUT_SWEEP = {"marginal": _marginal, "enumeration": _enumerated, "joint": _joint}
 
 
 def _sweep(

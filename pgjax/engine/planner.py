@@ -20,6 +20,7 @@ from pgjax.targets.simulator import WEIGHT
 PLAIN_PARTICLES = 16
 GUIDED_PARTICLES = 8
 MARGINAL_TRIES, _FEWEST_MARGINAL = 8, 32
+_WIDE, _WIDE_AT_A_FIXED_THETA = 8, 5  # coordinates in a draw
 MOST_TRIED = 16  # parameters; past this, independent tries are rarely accepted
 _MOST_PARTICLES = 1024
 _MOST_PARTICLE_STEPS = 1 << 22
@@ -71,12 +72,12 @@ def plain_plan(model: ModelTarget, options: Options) -> Plan:
             )
     if layout.is_simulator and discrete:
         raise ValueError(
-            f"A simulator has no density with which to move the discrete parameter {discrete[0]!r}. "
+            f"A simulator has no density to move the discrete parameter {discrete[0]!r} with. "
             "Fix its value, or draw it in `initial` and keep it in the state."
         )
     if layout.is_simulator and drawn and WEIGHT in layout.later.slots:
         raise ValueError(
-            "A simulator with observations inside its step cannot follow an `update`. Remove the update."
+            "A simulator that observes inside its step cannot follow an `update`. Remove that."
         )
     continuous = tuple(name for name in layout.continuous if name not in drawn)
     # Tracing loses the early path to resampling, so it needs a scheme that resamples little.
@@ -151,6 +152,12 @@ def enumerated_plan(model: ModelTarget, options: Options, plain: Plan) -> Plan |
         else 0
     )
     return replace(plain, method="enumeration", plain=None, tries=tries)
+
+
+def is_wide(model: ModelTarget, options: Options, plain: Plan) -> bool:
+    """Whether the joint move should stand in for a guided sweep, which costs the width cubed."""
+    least = _WIDE if plain.continuous else _WIDE_AT_A_FIXED_THETA
+    return options.is_free and (model.layout.later.size or 0) >= least
 
 
 def revised(model: ModelTarget, options: Options, plan: Plan, rate: np.ndarray) -> Plan:

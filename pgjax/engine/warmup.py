@@ -12,12 +12,15 @@ from pgjax.engine import adaptation, integrating, planner
 from pgjax.engine.adaptation import Window
 from pgjax.engine.chunks import Run, advance
 from pgjax.engine.diagnosis import SamplingError
+from pgjax.engine.framing import fit_frame, paths_from
 from pgjax.engine.guiding import Verdict, judge, only_peak
 from pgjax.engine.iteration import Chain, Tuning
 from pgjax.engine.planner import Options
 from pgjax.engine.search import Peak
 from pgjax.engine.start import Start, find_start
 from pgjax.engine.survey import Surveyor
+from pgjax.numerics.trees import Tree
+from pgjax.targets.continuous import continuous_part, has_both_parts
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.guided import Anchor
 from pgjax.targets.model import ModelTarget
@@ -47,10 +50,14 @@ class Warmup:
         self.length, self._may_end_early = length, may_end_early
         self._plain = planner.plain_plan(model, options)
         self._start_key, self._host_key, self._chain_key = _split(key)
+        self._mixed = has_both_parts(model)
+        part = continuous_part(model, jax.eval_shape(model.blank_path))[0]
         self._guidable = (
-            options.guide and options.method != "marginal" and model.layout.gaussian_size > 0
+            options.guide and options.method != "marginal" and part.layout.gaussian_size > 0
         )
-        self._guidable &= self.length >= SHORTEST_GUIDED
+        self._guidable &= self.length >= SHORTEST_GUIDED and not (
+            self._mixed and model.memory is None
+        )
         moved = [
             name in self._plain.continuous
             for name in model.layout.continuous
@@ -68,7 +75,7 @@ class Warmup:
         """Start every chain, near the posterior if a guide can find it. Chains share `given`."""
         model, options, plain, rng = self._model, self._options, self._plain, self._generator(0)
         marginal = planner.needs_marginal(model, options, plain)
-        searching = self._guidable and len(self._moved) <= planner.MOST_TRIED
+        searching = self._guidable and not self._mixed and len(self._moved) <= planner.MOST_TRIED
 
         @functools.cache
         def start(label: int) -> Start:
@@ -81,6 +88,10 @@ class Warmup:
             chains = Chain(stacked.theta, stacked.path, metric)
             return Run(plain, Tuning(), chains, warmed_up_at=None if self.length else 0)
 
+        if self._guidable and not self._mixed and planner.is_wide(model, options, plain):
+            run = run_from([start(label) for label in range(min(num_chains, _SEARCHES))])
+            if framed := self._framed(rng, run, start(0)):
+                return framed
         if searching:
             starts = [start(label) for label in range(_SEARCHES)]
             peak = only_peak(rng, model, starts, 0.1 * starts[0].prior_scale)
@@ -112,6 +123,27 @@ class Warmup:
         )
         return run_from(starts)._replace(plan=plan)
 
+    def _framed(self, rng: np.random.Generator, run: Run, start: Start) -> Run | None:
+        """`run` under the joint move, with its chains spread about the mode at one start."""
+        names, z, scale = (
+            self._plain.continuous,
+            start.z[self._moved],
+            start.prior_scale[self._moved],
+        )
+        frame = fit_frame(self._model, start.theta, names, z, 0.1 * scale, start.coordinates, 20)
+        if frame is None:
+            return None
+        count = len(run.chains.metric.age)
+        noise = rng.standard_normal((count, *frame.mode.shape)).astype(frame.mode.dtype)
+        paths, possible = jax.tree.map(
+            np.asarray, paths_from(self._model, start.theta, frame, noise)
+        )
+        if not possible.all():
+            return None
+        theta = jax.tree.map(lambda a: np.stack([a] * count), start.theta)
+        chains = Chain(theta, paths, adaptation.first_metric(0.1 * scale, count, tuned=True))
+        return Run(replace(self._plain, method="joint", plain=None), Tuning(frame=frame), chains)
+
     def _window(self, run: Run, report: Callable[[int], object]) -> Run:
         """Run the next window, and learn from it."""
         shares = _METRIC_WINDOWS if run.plan.hamiltonian else _WINDOWS
@@ -127,7 +159,11 @@ class Warmup:
         done, plan = share == 1, run.plan
         if _REPLANNED[0] <= share <= _REPLANNED[1] and window.iterations >= 10:
             run = self._replanned(run, window, share)
-            tuned = run.plan == plan and not plan.hamiltonian and (plan.guided or not plan.plain)
+            tuned = (
+                run.plan == plan
+                and not (plan.hamiltonian and plan.continuous)
+                and (plan.guided or not plan.plain)
+            )
             tuned = tuned and (share >= _POOLED_FROM or not window.skewed)
             done = (
                 self._may_end_early
@@ -137,27 +173,38 @@ class Warmup:
         return run._replace(warmed_up_at=end if done else None)
 
     def _tuned(self, run: Run, window: Window, share: float) -> Run:
-        (anchor, proposal), metric = run.tuning, run.chains.metric
+        (anchor, proposal, frame), metric = run.tuning, run.chains.metric
+        if frame is not None and share < 1 and len(window.z[0]) + len(run.plan.discrete):
+            z, theta = (
+                window.series(lambda e: e.z)[..., self._moved],
+                jax.tree.map(lambda a: a[0], run.chains.theta),
+            )
+            centre, spread = z[:, z.shape[1] // 2 :].mean((0, 1)), z.std((0, 1))
+            frame = (
+                fit_frame(self._model, theta, run.plan.continuous, centre, spread, frame.mode, 4)
+                or frame
+            )
         if anchor is not None and len(window.z) >= 100:
             anchor = window.anchor(anchor)
         if proposal is not None:
             proposal = adaptation.fit_proposal(window, proposal, window.z[:, self._moved])
-        if run.plan.hamiltonian and share == 1:
+        if run.plan.hamiltonian and (share == 1 or not run.plan.continuous):
             metric = adaptation.settle_step(window, metric)
         elif run.plan.hamiltonian:
             metric = adaptation.fit_metric(window, metric, pooled=share >= _POOLED_FROM)
         chains = run.chains._replace(metric=metric)
-        return run._replace(tuning=Tuning(anchor, proposal), chains=chains)
+        return run._replace(tuning=Tuning(anchor, proposal, frame), chains=chains)
 
     def _replanned(self, run: Run, window: Window, share: float) -> Run:
-        if run.plan.records_path and run.plan.guided is None:
-            # With too many parameters to search, the plain sweep first finds the posterior.
-            if share < _POOLED_FROM:
-                return run
+        if run.plan.records_path and run.plan.guided is None and share >= _POOLED_FROM:
+            # Where a search is not possible, the plain sweep has now found the posterior.
             run = run._replace(plan=replace(run.plan, records_path=False))
-            anchor, theta = window.anchor(None), jax.tree.map(lambda a: a[0], run.chains.theta)
+            anchor, (theta, path) = (
+                window.anchor(None),
+                jax.tree.map(lambda a: a[0], run.chains[:2]),
+            )
             peak = Peak(window.z.mean(0), np.diag(window.z.std(0) + 1e-30), anchor.path, 0.0, theta)
-            if verdict := self._judge(self._generator(run.iteration), peak, anchor):
+            if verdict := self._judge(self._generator(run.iteration), peak, anchor, path):
                 return self._guided(run, verdict, peak)
         if run.plan.marginal:
             size = run.plan.marginal.num_particles * (
@@ -195,19 +242,27 @@ class Warmup:
         return integrating.around(run, plan, peaks, self._moved) if peaks else None
 
     def _judge(
-        self, rng: np.random.Generator, peak: Peak, anchor: Anchor | None = None
+        self, rng: np.random.Generator, peak: Peak, anchor: Anchor | None = None, path: Tree = None
     ) -> Verdict | None:
         def filtered_paths(theta: Theta) -> list[np.ndarray]:
             try:
-                return [self._start(theta, -label).coordinates for label in range(1, 7)]
+                return (
+                    []
+                    if self._mixed
+                    else [self._start(theta, -label).coordinates for label in range(1, 7)]
+                )
             except SamplingError:
                 return []  # plain filters die here, so the guide is all there is
 
-        return judge(rng, self._model, peak, filtered_paths, anchor)
+        return judge(rng, continuous_part(self._model, path)[0], peak, filtered_paths, anchor)
 
     def _guided(self, run: Run, verdict: Verdict, peak: Peak) -> Run:
         plan = planner.guided_plan(
-            self._model, self._options, self._plain, verdict.stride, verdict.alone
+            self._model,
+            self._options,
+            self._plain,
+            verdict.stride,
+            verdict.alone and not self._mixed,
         )
         proposal = None
         if plan.tries:

@@ -18,6 +18,7 @@ from pgjax.frontends.scan_model import scan_target
 from pgjax.frontends.state_space import StateSpaceModel
 from pgjax.numerics.trees import Tree
 from pgjax.targets.model import ModelTarget
+from pgjax.targets.noiseless import reducer
 
 Model = StateSpaceModel | Callable[..., Any]
 
@@ -32,16 +33,24 @@ class Problem(NamedTuple):
         return data.needs_double_precision(self.observed[:2])
 
 
-def pose(model: Model, y: Any, inputs: Any = None, panel: bool = False) -> Problem:
+def pose(
+    model: Model, y: Any, inputs: Any = None, panel: bool = False, *, reduce: bool = True
+) -> Problem:
+    """To `reduce` takes noiseless coordinates out of the draws, and needs concrete data."""
     if not isinstance(panel, bool | np.bool_):
         raise TypeError(f"panel must be True or False, not {panel!r}.")
     if isinstance(model, StateSpaceModel):
-        return in_the_form_that_fits(y, inputs, panel, lambda seen: _state_space(model, seen))
-    if not callable(model):
+        problem = in_the_form_that_fits(y, inputs, panel, lambda seen: _state_space(model, seen))
+    elif not callable(model):
         raise TypeError(f"model must be a StateSpaceModel or a NumPyro model, not {model!r}.")
-    if panel:
+    elif panel:
         raise ValueError("panel=True needs a StateSpaceModel, whose functions can take `unit`.")
-    return in_the_form_that_fits(y, inputs, False, lambda seen: _with_scan(model, seen))
+    else:
+        problem = in_the_form_that_fits(y, inputs, False, lambda seen: _with_scan(model, seen))
+    if not reduce:
+        return problem
+    reduced = reducer(problem.build())
+    return problem._replace(build=lambda: reduced(problem.build()))
 
 
 def _with_scan(model: Callable[..., Any], observed: Observed) -> Problem:

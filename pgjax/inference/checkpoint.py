@@ -26,6 +26,7 @@ from pgjax.moves.hamiltonian import Metric
 from pgjax.moves.tries import Proposal
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
+from pgjax.targets.frame import Frame
 from pgjax.targets.guided import Anchor
 from pgjax.targets.model import ModelTarget
 
@@ -189,7 +190,9 @@ def _decoded(stored: dict[str, Any], target: ModelTarget, update: Update | None)
         "plan": Plan(
             **rebuilt(plan | {"update": update}, plain=Sweep, guided=Sweep, marginal=Sweep)
         ),
-        "tuning": Tuning(**rebuilt(stored["tuning"], anchor=Anchor, proposal=Proposal)),
+        "tuning": Tuning(
+            **rebuilt(stored["tuning"], anchor=Anchor, proposal=Proposal, frame=Frame)
+        ),
         "chains": Chain(**chains),
     }
     return Run(**stored | parts)

@@ -27,6 +27,7 @@ from pgjax.laws.validity import Law
 from pgjax.numerics import trees
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
+from pgjax.targets.noiseless import as_it_is, reducer
 
 _PILOT_CHAINS = 4
 _SEPARATING = 25  # iterations that part chains with nearly independent draws from a common start
@@ -72,6 +73,7 @@ class ParticleGibbs(MCMCKernel):
         # A new kernel traces the model afresh, as NUTS does, in case it reads a changed global.
         self._function = functools.partial(model) if callable(model) else None
         self._options = Options(num_particles, method, resampling, guide, update).checked()
+        self._reduced: Callable[[ModelTarget], ModelTarget] = as_it_is
         self._sample_fn = None  # `MCMC` reads this to learn whether `init` has run
 
     @property
@@ -97,6 +99,7 @@ class ParticleGibbs(MCMCKernel):
             )
         # With parallel chains this method is itself traced, but the arguments are not.
         with eval_context():
+            self._reduced = reducer(self._whole_target(model_args, model_kwargs))
             target = self._target(model_args, model_kwargs)
             run = _pilot(_Hashed(target), self._options, num_warmup, jnp.result_type(float))
         settled = run.warmed_up_at != num_warmup and init_params is None
@@ -116,13 +119,16 @@ class ParticleGibbs(MCMCKernel):
         return functools.partial(_all_sites, self._target(model_args, model_kwargs))
 
     def _target(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelTarget:
+        return self._reduced(self._whole_target(args, kwargs))
+
+    def _whole_target(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelTarget:
         if not isinstance(self._model, StateSpaceModel):
             assert self._function is not None
             data.check_precision(
                 [a for a in jax.tree.leaves((args, kwargs)) if getattr(a, "ndim", 0)]
             )
             return scan_target(self._function, args, kwargs)
-        problem = pose(self._model, *args, **kwargs)
+        problem = pose(self._model, *args, **kwargs, reduce=False)
         data.check_precision(problem.observed[:2])
         return problem.build()
 

@@ -48,7 +48,7 @@ def seir(
     observe: str = "incidence",
     **prior: Any,
 ) -> StateSpaceModel:
-    """As `sir`, with a stage `E` that people leave at the rate `alpha`, and then count as `cases`."""
+    """As `sir`, with a stage `E` that people leave at the rate `alpha`, as new `cases`."""
 
     def step(p: Theta, x: State, beta: Array) -> State:
         infections = _leaving("infections", x["S"], beta * x["I"] / population)

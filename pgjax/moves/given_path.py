@@ -8,15 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pgjax.laws.validity import core
-from pgjax.moves.hamiltonian import Metric, Trajectory, hamiltonian_move
-from pgjax.numerics import trees
+from pgjax.moves.hamiltonian import Metric, Trajectory, parameter_move
 from pgjax.numerics.categorical import weights_from
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import Tree
 from pgjax.targets.charts import finite
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
-from pgjax.targets.parameters import constrain, unconstrain
 
 _WINDOW = 12
 
@@ -25,14 +23,9 @@ def continuous_move(
     key: Array, model: ModelTarget, theta: Theta, path: Tree, names: Collection[str], metric: Metric
 ) -> tuple[Theta, Trajectory]:
     """Hamiltonian Monte Carlo on the parameters in `names`."""
-
-    def log_terms(z: Array) -> Array:
-        moved, log_prior = constrain(model, theta, names, z)
-        return jnp.append(model.log_terms(moved, path), log_prior)
-
-    result = hamiltonian_move(key, log_terms, unconstrain(model, theta, names), metric)
-    moved = constrain(model, theta, names, result.position)[0]
-    return trees.select(result.accepted, moved, theta), result
+    return parameter_move(
+        key, model, theta, names, lambda moved: model.log_terms(moved, path), metric
+    )
 
 
 def discrete_move(key: Array, model: ModelTarget, theta: Theta, path: Tree, name: str) -> Theta:

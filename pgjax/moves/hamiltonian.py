@@ -1,15 +1,20 @@
 """A short Hamiltonian Monte Carlo move (Neal, 2011) for any smooth log density."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pgjax.numerics import trees
+from pgjax.numerics.fusion import stored
 from pgjax.numerics.noise import Source
-from pgjax.numerics.trees import AnyArray
+from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.charts import finite
+from pgjax.targets.feynman_kac import Theta
+from pgjax.targets.model import ModelTarget
+from pgjax.targets.parameters import constrain, unconstrain
 
 _PATH_LENGTH = 1.6  # a quarter turn of a standard normal, after which a draw is independent
 _MOST_STEPS = 32
@@ -24,18 +29,27 @@ class Metric(NamedTuple):
 
 
 class Trajectory(NamedTuple):
-    position: Array
+    found: Tree  # at the end point
     accepted: Array
     acceptance: Array  # its probability
     secant: tuple[Array, Array]  # the changes in position and gradient over the first step
 
 
 def hamiltonian_move(
-    key: Array, log_terms: Callable[[Array], Array], position: Array, metric: Metric
+    key: Array,
+    evaluate: Callable[[Array, Array], tuple[Array, Tree]],
+    position: Array,
+    metric: Metric,
+    noise: Array | None = None,
 ) -> Trajectory:
-    """`log_terms` gives the terms of the log density, whose changes are summed more accurately."""
-    source = Source(key)
+    """Move `position` and `noise` under a standard normal for the noise, times another density.
+
+    `evaluate` gives the terms of that one's logarithm, whose changes are summed more accurately,
+    and anything else that should be kept of the end point.
+    """
+    source, noise = Source(key), jnp.zeros(0) if noise is None else noise
     momentum, uniforms = source.normal(position.shape), source.uniform((3,))
+    velocity = source.normal(noise.shape)
     nominal = jnp.exp(metric.log_step)
     shrink = jnp.where(uniforms[0] < metric.caution, 1e-3 ** uniforms[1], 1 - 0.4 * uniforms[1])
     step = nominal * shrink
@@ -44,35 +58,64 @@ def hamiltonian_move(
     def stretch(vector: Array, scale: Array) -> Array:
         return scale * vector if scale.ndim == 1 else (scale * vector).sum(-1)
 
-    def total(z: Array) -> tuple[Array, Array]:
-        terms = log_terms(z)
-        return terms.sum(), terms
+    def total(z: Array, noise: Array) -> tuple[Array, Tree]:
+        terms, found = evaluate(z, noise)
+        return terms.sum(), (terms, found)
 
     # Pass 0 only measures the start, so that the gradient is compiled once.
-    def leapfrog(i: Array, state: dict[str, Array]) -> dict[str, Array]:
-        z = state["z"] + jnp.where(i == 0, 0, step * stretch(state["p"], metric.scale))
-        gradient, terms = jax.grad(total, has_aux=True)(z)
-        gradient = finite(gradient)
+    def leapfrog(i: Array, state: dict[str, Tree]) -> dict[str, Tree]:
+        time = jnp.where(i == 0, 0, step)
+        z = state["z"] + time * stretch(state["p"], metric.scale)
+        cosine, sine = stored((jnp.cos(time), jnp.sin(time)))
+        noise = stored(cosine * state["noise"] + sine * state["velocity"])
+        velocity = cosine * state["velocity"] - sine * state["noise"]
+        gradients, (terms, found) = jax.grad(total, (0, 1), has_aux=True)(z, noise)
+        gradient, force = map(finite, gradients)
         kick = jnp.where((i == 0) | (i == count), step / 2, step)
+        # The turn keeps the energy of the noise, so only the kicks change it.
+        work = (kick * force * (velocity + kick / 2 * force)).sum()
         return {
             "z": z,
             "p": state["p"] + kick * stretch(gradient, metric.scale.T),
+            "noise": noise,
+            "velocity": velocity + kick * force,
+            "work": state["work"] + work,
+            "found": found,
             "first_terms": jnp.where(i == 0, terms, state["first_terms"]),
             "gain": (terms - state["first_terms"]).sum(),
             "dz": jnp.where(i == 1, z - position, state["dz"]),
             "dg": jnp.where(i == 0, -gradient, state["dg"] + jnp.where(i == 1, gradient, 0)),
         }
 
-    zeros = jnp.zeros_like(position)
-    start = {"z": position, "p": momentum, "gain": jnp.zeros(()), "dz": zeros, "dg": zeros}
-    start["first_terms"] = jnp.zeros(jax.eval_shape(log_terms, position).shape)
+    zeros, zero = jnp.zeros_like(position), jnp.zeros(())
+    start: dict[str, Tree] = {"z": position, "p": momentum, "noise": noise, "velocity": velocity}
+    start |= {"gain": zero, "work": zero, "dz": zeros, "dg": zeros}
+    start["first_terms"], start["found"] = trees.zeros(jax.eval_shape(evaluate, position, noise))
     end = lax.fori_loop(0, count + 1, leapfrog, start)
-    log_ratio = end["gain"] - 0.5 * (end["p"] ** 2 - momentum**2).sum()
+    log_ratio = end["gain"] - end["work"] - 0.5 * (end["p"] ** 2 - momentum**2).sum()
     acceptance = jnp.where(jnp.isfinite(log_ratio), jnp.exp(jnp.minimum(log_ratio, 0)), 0)
     # A cautious move says nothing about the nominal step.
     informative = (uniforms[0] >= metric.caution) | (acceptance < _TARGET_ACCEPTANCE)
     reported = jnp.where(informative, acceptance, jnp.nan)
-    return Trajectory(end["z"], uniforms[2] < acceptance, reported, (end["dz"], end["dg"]))
+    return Trajectory(end["found"], uniforms[2] < acceptance, reported, (end["dz"], end["dg"]))
+
+
+def parameter_move(
+    key: Array,
+    model: ModelTarget,
+    theta: Theta,
+    names: Collection[str],
+    log_terms: Callable[[Theta], Array],
+    metric: Metric,
+) -> tuple[Theta, Trajectory]:
+    """Move the parameters in `names` under their prior and the terms of a log likelihood."""
+
+    def evaluate(z: Array, _: Array) -> tuple[Array, Theta]:
+        moved, log_prior = constrain(model, theta, names, z)
+        return jnp.append(log_terms(moved), log_prior), moved
+
+    result = hamiltonian_move(key, evaluate, unconstrain(model, theta, names), metric)
+    return trees.select(result.accepted, result.found, theta), result._replace(found=None)
 
 
 def adapt_step(metric: Metric, acceptance: Array) -> Metric:

@@ -15,14 +15,13 @@ from jax import Array, lax
 from pgjax.kernels.backward import trace_step
 from pgjax.kernels.forward import conditional_filter, impossible_times
 from pgjax.kernels.state import first_failure, holding
-from pgjax.moves.hamiltonian import Metric, Trajectory, hamiltonian_move
+from pgjax.moves.hamiltonian import Metric, Trajectory, parameter_move
 from pgjax.moves.tries import Proposal, Tries
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets import enumeration
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
-from pgjax.targets.parameters import constrain, unconstrain
 
 
 class Estimate(NamedTuple):
@@ -110,12 +109,7 @@ def enumerated_hamiltonian(
 ) -> tuple[Theta, Trajectory]:
     """For more parameters than tries can cover. The path must then be drawn afresh."""
 
-    def log_terms(z: Array) -> Array:
-        moved, log_prior = constrain(model, theta, names, z)
-        return jnp.append(
-            enumeration.log_terms(model, trees.repeat(moved, 1), "differentiable"), log_prior
-        )
+    def log_terms(moved: Theta) -> Array:
+        return enumeration.log_terms(model, trees.repeat(moved, 1), "differentiable")
 
-    result = hamiltonian_move(key, log_terms, unconstrain(model, theta, names), metric)
-    moved = constrain(model, theta, names, result.position)[0]
-    return trees.select(result.accepted, moved, theta), result
+    return parameter_move(key, model, theta, names, log_terms, metric)

@@ -9,17 +9,15 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from pgjax.moves.hamiltonian import Metric, Trajectory, hamiltonian_move
+from pgjax.moves.hamiltonian import Metric, Trajectory, parameter_move
 from pgjax.moves.tries import Proposal, Tries
 from pgjax.numerics import trees
 from pgjax.numerics.fusion import stored
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.guided import Guided, GuidedSteps
-from pgjax.targets.parameters import constrain, unconstrain
 
 
 class Moved(NamedTuple):
@@ -69,15 +67,11 @@ def gradient_move(
     model, steps = target.model, target.at(theta)
     noise, baseline = steps.whiten(path), steps.baseline(path)
 
-    def log_terms(z: Array) -> Array:
-        moved, log_prior = constrain(model, theta, names, z)
+    def log_terms(moved: Theta) -> Array:
         steps = target.at(moved, target.gaussian(moved, mode="differentiable"))
-        return jnp.stack(
-            [steps.colour(noise, lambda _: None, baseline, mode="differentiable")[0], log_prior]
-        )
+        return steps.colour(noise, lambda _: None, baseline, mode="differentiable")[0]
 
-    result = hamiltonian_move(key, log_terms, unconstrain(model, theta, names), metric)
-    theta = trees.select(result.accepted, constrain(model, theta, names, result.position)[0], theta)
+    theta, result = parameter_move(key, model, theta, names, log_terms, metric)
     steps = target.at(theta)
     path = trees.select(result.accepted, steps.colour(noise, lambda step: step.draw)[1], path)
     return Moved(theta, path, steps, result.accepted), result

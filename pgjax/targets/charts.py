@@ -7,7 +7,8 @@ from jax import Array
 from pgjax.laws.coordinates import natural_chart, support_chart
 from pgjax.laws.draws import placeholder
 from pgjax.laws.validity import Law
-from pgjax.numerics import trees
+from pgjax.numerics import jaxprs, trees
+from pgjax.numerics.loops import scan
 from pgjax.numerics.trees import Tree
 from pgjax.targets.model import ModelSteps, Phase, Row, Visit
 
@@ -57,6 +58,24 @@ class Charts:
             return trees.join(parts, self.size), log_jacobian
 
         return self.steps.either(row, compute)
+
+    def draw_path(self, coordinates: Array) -> tuple[Tree, Array]:
+        """The inverse of `locate_path`, and each time's log Jacobian."""
+        steps, rows = self.steps, (self.steps.rows, coordinates)
+
+        def step(carry: Tree, now: tuple[Row, Array]) -> tuple[Tree, Tree]:
+            drawn = self.draw(carry, *now)
+            return steps.advance(carry, now[0], drawn[0]), drawn
+
+        graph = jaxprs.trace(lambda *args: step(*args)[1], steps.start, trees.row_shapes(rows))
+        if graph.depends_on(graph.inputs[0]):
+            return scan(step, steps.start, rows, mode="differentiable")[1]
+        return jax.vmap(lambda now: step(steps.start, now)[1])(rows)
+
+    def used(self, row: Row) -> Array | bool:
+        """Which of the coordinates are no padding."""
+        first, later = self.steps.first.stage.size or 0, self.steps.later.stage.size or 0
+        return first == later or jnp.arange(self.size) < jnp.where(row.is_first, first, later)
 
     def locate_path(self, path: Tree) -> Array:
         parents = self.steps.history(self.steps.start, self.steps.rows, path)

@@ -99,7 +99,11 @@ class GuidedSteps(Steps):
 
         def step(state: tuple[Tree, Array], now: tuple[_Row, Array, Array]) -> tuple[Tree, Tree]:
             (carry, total), (row, noise, baseline) = state, now
-            noise = self._without_padding(row, noise)
+            noise = (
+                noise
+                if (used := self._charts.used(row.model)) is True
+                else jnp.where(used, noise, 0)
+            )
             v = self._coordinates(carry, row, noise)
             draw, log_jacobian = self._charts.draw(carry, row.model, v)
             log_joint = add_logs(log_jacobian, self._model.log_joint(carry, row.model, draw))
@@ -127,16 +131,6 @@ class GuidedSteps(Steps):
         v, log_jacobian = self._charts.locate(carry, row.model, draw)
         return dot(invert_lower(row.now.factor), v - self._mean(carry, row)), log_jacobian
 
-    def _used(self, row: _Row) -> Array | int:
-        first, later = self._model.first.stage.size or 0, self._model.later.stage.size or 0
-        return first if first == later else jnp.where(row.model.is_first, first, later)
-
-    def _without_padding(self, row: _Row, noise: Array) -> Array:
-        used = self._used(row)
-        return (
-            noise if isinstance(used, int) else jnp.where(jnp.arange(len(noise)) < used, noise, 0)
-        )
-
     def _log_determinant(self, row: _Row) -> Array:
         return jnp.log(diagonal(row.now.factor)).sum()
 
@@ -147,7 +141,8 @@ class GuidedSteps(Steps):
     def _log_potential(
         self, carry: Tree, row: _Row, draw: Tree, noise: Array, log_joint: Array
     ) -> Array:
-        constant = self._log_determinant(row) + self._used(row) * LOG_ROOT_TWO_PI
+        count = jnp.broadcast_to(self._charts.used(row.model), noise.shape).sum()
+        constant = self._log_determinant(row) + count * LOG_ROOT_TWO_PI
         twist = self._log_lookahead(row.next, self.advance(carry, row, draw))
         twist -= self._log_lookahead(row.now, carry)
         ratio = twist + 0.5 * dot(noise, noise) + constant

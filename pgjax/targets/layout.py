@@ -14,6 +14,7 @@ from jax.core import Tracer
 from numpyro.distributions import constraints
 
 from pgjax.laws.coordinates import gaussian_form, natural_chart, support_chart
+from pgjax.laws.degenerate import is_gaussian_vector
 from pgjax.laws.density import inseparable_axes
 from pgjax.laws.draws import Demand, Sampler, placeholder
 from pgjax.laws.validity import Law, core, parts
@@ -43,6 +44,7 @@ class Stage(NamedTuple):
     size: int | None  # of the Gaussian form; None if a site has none
     choices: dict[str, range] | None  # each site's values; None unless all have a fixed few
     integers: tuple[str, ...]  # the sites that are discrete
+    gaussian_vectors: tuple[str, ...]  # the sites that may lack noise in some directions
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,9 +89,9 @@ class Layout:
 
     @property
     def _site_names(self) -> dict[int, str]:
-        return {
-            slot: name for stage in (self.first, self.later) for name, slot in stage.slots.items()
-        }
+        if not self.markov:
+            return dict(enumerate(sorted(self.draw)))
+        return {slot: name for name, slot in self.later.slots.items()}
 
     def blank_theta(self) -> dict[str, np.ndarray]:
         return {name: np.zeros(p.shape, p.dtype) for name, p in self.parameters.items()}
@@ -212,9 +214,12 @@ def _visit(
     }
     choices: Any = {name: _choices(law) for name, law in laws.items()}
     integers = tuple(name for name, law in laws.items() if placeholder(law).dtype.kind != "f")
+    vectors = tuple(name for name, law in laws.items() if is_gaussian_vector(law))
     demand = Demand(*map(max, zip(*demands, strict=True)))
     demand = demand._replace(keys=demand.keys + sites.gives_keys)
-    stage = Stage({}, carried, demand, size, choices if all(choices.values()) else None, integers)
+    stage = Stage(
+        {}, carried, demand, size, choices if all(choices.values()) else None, integers, vectors
+    )
     return _Visit(_shapes({n: s.value for n, s in sites.latent.items()}), _shapes(new_carry), stage)
 
 
@@ -271,9 +276,15 @@ def _inspect_steps(
         slots = [{name: i for i, name in v.stage.carried.items()} for v in (first, later)]
     else:
         draw = first.sites | later.sites
+        own = {name: name for name in first.sites}
         for name in first.sites.keys() & later.sites.keys():
-            draw[name] = _common(first.sites[name], later.sites[name])
-        slots = [{name: sorted(draw).index(name) for name in v.sites} for v in (first, later)]
+            if first.sites[name].shape == later.sites[name].shape:
+                draw[name] = _common(first.sites[name], later.sites[name])
+            else:
+                own[name] = f"{name} at first"
+                draw[own[name]] = first.sites[name]
+        order = sorted(draw)
+        slots = [{n: order.index(own[n]) for n in own}, {n: order.index(n) for n in later.sites}]
     if not jax.tree.leaves(draw):
         raise ValueError(
             "The model has no hidden state: no step draws anything. Use NUTS for such a model."

@@ -1,7 +1,8 @@
 """What a front end hands over: a model as functions that call `numpyro.sample`."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jax import Array
@@ -74,3 +75,13 @@ class Program(Protocol):
     def describe_time(self, index: int) -> str:
         """A step of the path, in the user's terms."""
         ...
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A program that changes the steps of another, and leaves the rest to it."""
+
+    base: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["base"], name)

@@ -13,6 +13,7 @@ from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 from numpyro.primitives import Messenger
 
+from pgjax.laws.degenerate import reduced
 from pgjax.laws.density import log_density
 from pgjax.laws.draws import Sampler
 from pgjax.laws.validity import Law, core
@@ -98,8 +99,8 @@ class Sites(Messenger):
             and get_opaque_trace_state() != self._trace_state
         ):
             raise ValueError(
-                f"Site {name or kind!r} is inside a JAX loop, branch, vmap or jit, where pgjax cannot "
-                "give each pass its own value. Use a Python loop, NumPyro's scan or a batch shape."
+                f"Site {name or kind!r} is inside a JAX loop, branch, vmap or jit, where pgjax "
+                "cannot give each pass its own value. Use a Python loop, or NumPyro's scan."
             )
         if kind == "sample":
             self._sample(msg)
@@ -135,6 +136,14 @@ class Sites(Messenger):
                 f"Latent site {name!r} is under handlers.scale, so it has no distribution to draw "
                 "from. Apply the scale to the observed sites alone."
             )
+        if pattern := msg["infer"].get("pattern"):
+            part, whole, holds = reduced(law, pattern)
+            # Noise where none was found makes the step undefined, rather than wrong.
+            self.add_factor(name, jnp.where(holds, 0.0, jnp.nan))
+            if any(pattern.free):
+                self.latent[name] = Site(name, part, self._choose(name, part))
+            msg["value"] = whole(self.latent[name].value if any(pattern.free) else jnp.zeros(0))
+            return
         if type(core(law)) is dist.Normal and _is_known_zero(core(law).scale):
             law = dist.Delta(jnp.broadcast_to(jnp.asarray(core(law).loc, float), law.shape()))
         if isinstance(core(law), dist.Delta) and not self._keep_point_masses:

@@ -1,0 +1,77 @@
+"""Fitting the frame of the joint move, from the guide at a centre and at a step along each axis."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pgjax.engine.compiler import compiled
+from pgjax.numerics.trees import Tree
+from pgjax.targets.charts import Charts
+from pgjax.targets.expansion import Gaussian, approximate, carry_slopes
+from pgjax.targets.feynman_kac import Theta
+from pgjax.targets.frame import Frame, Placed
+from pgjax.targets.mode import ascend
+from pgjax.targets.model import ModelTarget
+from pgjax.targets.parameters import constrain
+
+_SMALLEST_STEP, _LARGEST_STEP = 0.02, 0.3  # in z
+
+
+def fit_frame(
+    model: ModelTarget,
+    theta: Theta,
+    names: tuple[str, ...],
+    centre: np.ndarray,
+    spread: np.ndarray,
+    start: np.ndarray,
+    newton_steps: int,
+) -> Frame | None:
+    """At z = `centre`, from the coordinates `start`. None if the guide is undefined there."""
+    dtype = start.dtype
+
+    def guide_at(z: np.ndarray, start: np.ndarray, count: int) -> Tree:
+        found = _guide(model, theta, z.astype(dtype), start, np.int32(count), names)
+        return jax.tree.map(np.asarray, found)
+
+    def features(mode: np.ndarray, gaussian: Gaussian) -> np.ndarray:
+        """What the frame corrects for θ."""
+        persistence = np.diagonal(gaussian.gain, 0, 1, 2) if carry is None else 0 * mode
+        return np.array([mode, np.log(np.diagonal(gaussian.factor, 0, 1, 2)), persistence])
+
+    evidence, mode, gaussian, carry = guide_at(centre, start, newton_steps)
+    if not np.isfinite(evidence):
+        return None
+    size = mode.shape[1]
+    if carry.shape[2] == size and np.allclose(carry, np.eye(2 * size, size, -size), atol=1e-4):
+        carry = None
+    slopes, base = np.zeros((len(centre), 3, *mode.shape), dtype), features(mode, gaussian)
+    for axis, step in enumerate(np.clip(spread, _SMALLEST_STEP, _LARGEST_STEP)):
+        moved = guide_at(centre + step * (np.arange(len(centre)) == axis), mode, 2)
+        slopes[axis] = np.nan_to_num((features(*moved[1:3]) - base) / step, posinf=0, neginf=0)
+    gain, factor = gaussian.gain, gaussian.factor
+    fields = centre.astype(dtype), mode, gain.mT, factor.mT, np.linalg.inv(factor).mT, gain, factor
+    frame = Frame(*fields, carry, *slopes.swapaxes(0, 1))
+    return jax.tree.map(np.ascontiguousarray, frame)
+
+
+@compiled("names")
+def _guide(
+    model: ModelTarget, theta: Theta, z: Array, start: Array, count: Array, names: tuple[str, ...]
+) -> Tree:
+    charts = Charts(model.at(constrain(model, theta, names, z)[0]))
+    found = ascend(charts, start, count, jnp.zeros_like(start), False)
+    gaussian = approximate(charts, found.mode, lambda v: v, 1.0, "wide")
+    return found.log_evidence, found.mode, gaussian, carry_slopes(charts, found.mode)
+
+
+@compiled()
+def paths_from(model: ModelTarget, theta: Theta, frame: Frame, noise: Array) -> tuple[Tree, Array]:
+    """For each noise, its path at the frame's centre, and whether that is possible."""
+    charts = Charts(model.at(theta))
+
+    def one(noise: Array) -> tuple[Tree, Array]:
+        path = charts.draw_path(Placed(frame, frame.centre).colour(noise))[0]
+        return path, jnp.isfinite(charts.steps.log_terms(path)).all()
+
+    return jax.lax.map(one, noise)

@@ -1,0 +1,102 @@
+"""Gaussian transitions with no noise in some directions, such as a companion form's.
+
+Such a draw has no density. Here only its noisy coordinates are drawn and the others are computed,
+which leaves a model with a longer memory that every kernel can take.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro import handlers
+
+from pgjax.laws.coordinates import support_chart
+from pgjax.laws.degenerate import Pattern, pattern_of
+from pgjax.laws.draws import placeholder
+from pgjax.laws.validity import Law
+from pgjax.numerics.trees import Tree
+from pgjax.targets.layout import layout_of
+from pgjax.targets.model import ModelTarget, Phase, Row
+from pgjax.targets.program import Derived, Recursion, Step
+
+Patterns = tuple[tuple[str, Pattern], ...]  # by site
+
+
+def reducer(model: ModelTarget) -> Callable[[ModelTarget], ModelTarget]:
+    """Finds the noiseless coordinates of `model`, to take them out of it in either precision."""
+    found = {}, {}
+    if model.layout.first.gaussian_vectors or model.layout.later.gaussian_vectors:
+        found = jax.device_get(_patterns(model))
+    first, later = (
+        tuple(
+            (n, Pattern(*(tuple(f.tolist()) for f in p))) for n, p in own.items() if not all(p.free)
+        )
+        for own in found
+    )
+    if not (first or later):
+        return as_it_is
+    return partial(_reduced, first, later)
+
+
+def as_it_is(target: ModelTarget) -> ModelTarget:
+    return target
+
+
+def _reduced(first: Patterns, later: Patterns, target: ModelTarget) -> ModelTarget:
+    return replace(target, program=_Reduced(target.program, first, later))
+
+
+@jax.jit
+def _patterns(model: ModelTarget) -> tuple[dict[str, Pattern], dict[str, Pattern]]:
+    """Over all times, at an arbitrary θ and state. Each step checks that they still hold."""
+
+    def arbitrary(_: str, law: Law) -> Array:
+        if not jnp.issubdtype(placeholder(law).dtype, jnp.floating):
+            return placeholder(law)
+        shape = support_chart(law).shape(law)
+        return support_chart(law).transform(
+            0.3 * jnp.cos(jnp.arange(math.prod(shape))).reshape(shape)
+        )
+
+    steps = model.at({name: site.value for name, site in model.head(arbitrary)[0].latent.items()})
+
+    def by_site(phase: Phase, counted: Array) -> dict[str, Pattern]:
+        def at(row: Row) -> dict[str, Pattern]:
+            sites = steps.visit(phase, steps.start, row, arbitrary).sites.latent
+            return {name: pattern_of(sites[name].law) for name in phase.stage.gaussian_vectors}
+
+        counted |= ~counted.any()
+        return jax.tree.map(lambda f: (f & counted[:, None]).any(0), jax.vmap(at)(steps.rows))
+
+    is_first = steps.rows.is_first
+    if steps.first is steps.later:
+        return {}, by_site(steps.later, jnp.ones_like(is_first))
+    return by_site(steps.first, is_first), by_site(steps.later, ~is_first)
+
+
+@dataclass(frozen=True)
+class _Reduced(Derived):
+    first: Patterns
+    later: Patterns
+
+    def __call__(self, data: Tree) -> Recursion:
+        def marked(step: Step, patterns: Patterns) -> Any:
+            return handlers.infer_config(
+                step, lambda site: {"pattern": dict(patterns).get(site["name"])}
+            )
+
+        recursion = self.base(data)
+        if recursion.proposal or recursion.first_proposal:
+            raise ValueError(
+                "A state with noiseless coordinates cannot take a proposal. Remove it."
+            )
+        first = recursion.first and marked(recursion.first, self.first)
+        return recursion._replace(step=marked(recursion.step, self.later), first=first)
+
+    def hides_point_masses(self, data: Tree) -> bool:
+        return layout_of(self.base, data).markov or self.base.hides_point_masses(data)
