@@ -30,8 +30,9 @@ class Summary(NamedTuple):
 
 
 def summarise(draws: Draws) -> Summary:
-    times = np.linspace(0, draws["x"].shape[2] - 1, 10).astype(int)
-    arrays = [draws["x"][:, :, times]] + [draws[name] for name in sorted(draws) if name != "x"]
+    arrays = [draws[name] for name in sorted(draws) if name != "x"]
+    if "x" in draws:
+        arrays.append(draws["x"][:, :, np.linspace(0, draws["x"].shape[2] - 1, 10).astype(int)])
     table = np.concatenate([a.reshape(*a.shape[:2], -1) for a in arrays], axis=-1).astype(float)
     data = xr.Dataset({"all": (("chain", "draw", "quantity"), table)})
     # ArviZ calls a chain that never moves perfect.
@@ -64,7 +65,7 @@ def compare(
         through_sample(problem, seed, **options)  # another key may lead to another plan
         ours, seconds = timed(lambda seed=seed: through_sample(problem, seed, **options))
         theirs, peer_seconds = timed(nuts(seed))
-        ours, theirs = summarise(ours), summarise(theirs)
+        ours, theirs = summarise({name: ours[name] for name in theirs}), summarise(theirs)
         rates = theirs.ess.min() / peer_seconds, ours.ess.min() / seconds
         rows.append((*rates, ours.r_hat, disagreement(ours, theirs)))
     (peer, rate, _, _), (_, _, r_hat, gap) = np.median(rows, 0), np.max(rows, 0)

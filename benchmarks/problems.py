@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 import pandas as pd
 from jax import Array, lax
 from numpyro.contrib.control_flow import scan
-from numpyro.infer import init_to_value
+from numpyro.infer import init_to_median, init_to_value
 
 import pgjax
 
@@ -23,7 +23,7 @@ class Problem(NamedTuple):
     model: pgjax.StateSpaceModel
     y: np.ndarray
     inputs: np.ndarray | None
-    for_nuts: Callable[[], None]  # its path is the site "x"
+    for_nuts: Callable[[], None]  # its path, if it draws one, is the site "x"
     nuts_options: dict[str, Any]
 
     def with_scan(self, y: Array, inputs: Array | None) -> None:
@@ -161,6 +161,61 @@ def trend(y: np.ndarray) -> Problem:
     return Problem(model, y, None, non_centred, options)
 
 
+def wide_volatility(width: int, length: int = 128) -> Problem:
+    """Correlated log variances, with known parameters."""
+    rng, covariance = np.random.default_rng(width), 0.2 * (0.25 + 0.75 * np.eye(width))
+    root = np.linalg.cholesky(covariance)
+    x = np.column_stack([simulated_ar1(rng, 0.9, 1.0, length) for _ in range(width)]) @ root.T
+    y, whiten = np.exp(x / 2) * rng.standard_normal(x.shape), np.linalg.inv(root).T
+    model = pgjax.StateSpaceModel(
+        {},
+        lambda p, u: dist.MultivariateNormal(jnp.zeros(width), covariance / (1 - 0.9**2)),
+        lambda p, x, u: dist.MultivariateNormal(0.9 * x, covariance),
+        lambda p, x, u: dist.Normal(0, jnp.exp(x / 2)),
+    )
+
+    def centred() -> None:
+        x = numpyro.sample("x", dist.Normal(jnp.zeros(y.shape)).mask(False))
+        shocks = jnp.vstack([np.sqrt(1 - 0.9**2) * x[0], x[1:] - 0.9 * x[:-1]]) @ whiten
+        numpyro.factor("all", -0.5 * jnp.sum(shocks**2 + x + y**2 * jnp.exp(-x)))
+
+    return Problem(model, y, None, centred, {})
+
+
+def hidden_markov(states: int, length: int) -> Problem:
+    """NUTS gets the likelihood from the forward algorithm, and is spared drawing the path."""
+    rng, means = np.random.default_rng(states), 2.0 * np.arange(states)
+    jumps = (rng.random(length) < 0.1) * rng.integers(1, states, length)
+    y = rng.normal(means[jumps.cumsum() % states], 0.8)
+    prior = {
+        "matrix": dist.Dirichlet(jnp.ones((states, states))),
+        "means": dist.Normal(means, 0.5),
+        "sd": dist.HalfNormal(2.0),
+    }
+    model = pgjax.StateSpaceModel(
+        prior,
+        lambda p, u: dist.Categorical(jnp.ones(states) / states),
+        lambda p, x, u: dist.Categorical(p["matrix"][x]),
+        lambda p, x, u: dist.Normal(p["means"][x], p["sd"]),
+    )
+
+    def summed() -> None:
+        p = _draw(prior)
+        scores = dist.Normal(p["means"], p["sd"]).log_prob(y[:, None])
+        top = lax.stop_gradient(scores.max(1, keepdims=True))
+
+        def forward(ahead: Array, likelihood: Array) -> tuple[Array, Array]:
+            total = (joint := ahead * likelihood).sum()
+            return ((joint / total)[:, None] * p["matrix"]).sum(0), total
+
+        totals = lax.scan(forward, jnp.ones(states) / states, jnp.exp(scores - top))[1]
+        numpyro.factor("y", jnp.log(totals).sum() + top.sum())
+
+    return Problem(
+        model, y, None, summed, {"init_strategy": init_to_median(), "dense_mass": states < 4}
+    )
+
+
 def simulated() -> dict[str, Problem]:
     rng = np.random.default_rng(1)
 
@@ -181,6 +236,10 @@ def simulated() -> dict[str, Problem]:
         "counts": counts(rng.poisson(rate)),
         "theta-logistic": theta_logistic(abundance + rng.normal(0, 0.3, len(abundance))),
         "trend": trend(rng.poisson(np.exp(level))),
+        **{f"wide-{width}": wide_volatility(width) for width in (10, 30, 50)},
+        **{
+            f"markov-{k}": hidden_markov(k, length) for k, length in ((2, 100), (3, 1000), (5, 500))
+        },
     }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpyro.diagnostics import effective_sample_size
 
 from pgjax.engine.chunks import Batch, Evidence
 from pgjax.moves.hamiltonian import Metric
@@ -64,6 +65,14 @@ class Window:
         return float(
             np.divide(lagged, spread, np.ones_like(spread), where=spread > 0).max(initial=0)
         )
+
+    @property
+    def draws_per_effective(self) -> float:
+        """For the slowest coordinate of z."""
+        z = self.series(lambda evidence: evidence.z)
+        with np.errstate(all="ignore"):
+            ratios = z.shape[0] * z.shape[1] / effective_sample_size(z) if z.size else np.ones(1)
+        return float(np.nan_to_num(ratios, nan=1.0).max())
 
     @property
     def skewed(self) -> bool:

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from pgjax.engine.compiler import compiled
 from pgjax.engine.iteration import Chain, Info, Plan, Tuning, iterate
+from pgjax.engine.planner import work
 from pgjax.numerics import trees
 from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.charts import Charts
@@ -73,7 +74,7 @@ def advance(
     group = _group_size(plan, num_chains)
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(run.chains.path)) // num_chains
     rows = int(np.clip(_CHUNK_BYTES // size, 1, _CHUNK_DRAWS))
-    kept = int(np.clip(_CHUNK_WORK // (_work(model, plan) * thinning), 1, rows))
+    kept = int(np.clip(_CHUNK_WORK // (work(model, plan) * thinning), 1, rows))
     end, tuning = run.iteration + count, jax.device_put(run.tuning)
     while run.iteration < end:
         steps = min(kept * thinning, end - run.iteration)
@@ -88,19 +89,12 @@ def advance(
         yield run, batch
 
 
-def _work(model: ModelTarget, plan: Plan) -> int:
-    """Roughly what an iteration costs, in steps of a particle with one coordinate."""
-    layout = model.layout
-    particles = sum(sweep.num_particles for sweep in plan.sweeps)
-    particles = particles * plan.tries if plan.marginal else particles + plan.tries
-    width = sum(leaf.size for leaf in jax.tree.leaves(layout.draw)) + 4 * layout.demand.keys
-    return (particles + 16 * bool(plan.hamiltonian) + 1) * width * layout.length
-
-
 def _group_size(plan: Plan, num_chains: int) -> int:
     """How many chains to vectorise together."""
     if jax.default_backend() != "cpu":
         return num_chains
+    if plan.method == "joint":  # chains then share each read of the frame's matrices
+        return max(size for size in range(1, 9) if num_chains % size == 0)
     if plan.guided or not plan.plain or plan.plain.num_particles > _MOST_INTERLEAVED:
         return 1
     # Two chains together are slower than one after the other.

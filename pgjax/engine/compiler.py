@@ -11,7 +11,8 @@ _CPU_OPTIONS = {
     # The first splits short sums into slow windows, and the second short loops among threads.
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
     "xla_backend_optimization_level": 2,  # level 3 unrolls short loops instead of vectorising them
-    "xla_cpu_experimental_ynn_fusion_type": "",  # library calls cost more than these small sums
+    # Except for matrix products, library calls cost more than these small sums.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
 }
 

@@ -53,6 +53,7 @@ class Plan:
     tries: int = 0  # of θ, in a whitened, marginal or enumerated move
     records_path: bool = False  # in coordinates, for warm-up to fit an anchor to
     marginal: Sweep | None = None  # the filters of the marginal move, which also renew the path
+    repeats: int = 1  # of all that, for one draw
 
     @property
     def hamiltonian(self) -> str | None:
@@ -105,7 +106,25 @@ class _Swept(NamedTuple):
 def iterate(
     key: Array, model: ModelTarget, plan: Plan, tuning: Tuning, chain: Chain, adapt: Array
 ) -> tuple[Chain, Info]:
-    """If a sweep is unavailable, the chain keeps its old θ and path."""
+    """If a sweep is unavailable, the chain keeps the θ and path that it had before that."""
+    once = jax.jit(lambda key, chain: _once(key, model, plan, tuning, chain, adapt))
+    if plan.repeats == 1:
+        return _once(key, model, plan, tuning, chain, adapt)
+
+    def again(state: tuple[Array, Chain, Info]) -> tuple[Array, Chain, Info]:
+        chain, info = once(jax.random.fold_in(key, state[0]), state[1])
+        return state[0] + 1, chain, info._replace(changed=info.changed | state[2].changed)
+
+    def unfinished(state: tuple[Array, Chain, Info]) -> Array:
+        return (state[0] < plan.repeats) & (state[2].failed_at < 0)
+
+    blank = trees.zeros(once.eval_shape(key, chain)[1])._replace(failed_at=jnp.int32(-1))
+    return lax.while_loop(unfinished, again, (jnp.int32(0), chain, blank))[1:]
+
+
+def _once(
+    key: Array, model: ModelTarget, plan: Plan, tuning: Tuning, chain: Chain, adapt: Array
+) -> tuple[Chain, Info]:
     keys = iter(jax.random.split(key, 6 + len(plan.discrete)))
     theta, path, metric = chain
     acceptance, trajectory = jnp.full((), jnp.nan, float), None

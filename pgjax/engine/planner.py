@@ -19,8 +19,10 @@ from pgjax.targets.simulator import WEIGHT
 
 PLAIN_PARTICLES = 16
 GUIDED_PARTICLES = 8
-MARGINAL_TRIES, _FEWEST_MARGINAL = 8, 32
+_FEWEST_MARGINAL = 32
+_MARGINAL_TRIES, _DEAR_FILTER = (8, 5), 20_000  # the second number past so many particle steps
 _WIDE, _WIDE_AT_A_FIXED_THETA = 8, 5  # coordinates in a draw
+_DRAWS_PER_EFFECTIVE, _MOST_REPEATED_WORK = 4, 500_000
 MOST_TRIED = 16  # parameters; past this, independent tries are rarely accepted
 _MOST_PARTICLES = 1024
 _MOST_PARTICLE_STEPS = 1 << 22
@@ -124,6 +126,7 @@ def marginal_plan(model: ModelTarget, options: Options, plan: Plan, needed: floa
     size = 2 ** round(np.log2(max(needed, _FEWEST_MARGINAL)))
     size = options.num_particles or min(size, most_marginal_particles(model))
     sweep = Sweep(size, options.resampling or "systematic")
+    tries = _MARGINAL_TRIES[size * model.length > _DEAR_FILTER]
     return Plan(
         "marginal",
         None,
@@ -131,7 +134,7 @@ def marginal_plan(model: ModelTarget, options: Options, plan: Plan, needed: floa
         plan.update,
         plan.continuous,
         plan.discrete,
-        MARGINAL_TRIES,
+        tries,
         marginal=sweep,
     )
 
@@ -176,3 +179,20 @@ def revised(model: ModelTarget, options: Options, plan: Plan, rate: np.ndarray) 
     size = plan.plain.num_particles * (4 if rate.min() > 0.02 else 8)
     size = options.num_particles or max(min(size, most), plan.plain.num_particles)
     return replace(plan, plain=plan.plain._replace(num_particles=size))
+
+
+def work(model: ModelTarget, plan: Plan) -> int:
+    """Roughly what an iteration costs, in steps of a particle with one coordinate."""
+    layout = model.layout
+    particles = sum(sweep.num_particles for sweep in plan.sweeps)
+    particles = particles * plan.tries if plan.marginal else particles + plan.tries
+    width = sum(leaf.size for leaf in jax.tree.leaves(layout.draw)) + 4 * layout.demand.keys
+    return (particles + 16 * bool(plan.hamiltonian) + 1) * width * layout.length * plan.repeats
+
+
+def repeated(model: ModelTarget, plan: Plan, draws_per_effective: float) -> Plan:
+    """Where cheap iterations mix slowly, a draw takes several, so that a default run converges."""
+    wanted = min(
+        draws_per_effective / _DRAWS_PER_EFFECTIVE, _MOST_REPEATED_WORK / work(model, plan)
+    )
+    return replace(plan, repeats=min(2 ** round(np.log2(max(wanted, 1))), 32))

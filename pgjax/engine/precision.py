@@ -19,38 +19,52 @@ from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 
 _TOLERANCE = 0.03  # in the log density of the whole path
+_FILTER_TOLERANCE = 0.1
 _LARGEST_COUNT = 4096  # in a state: the log factorial of more is wrong in the third decimal
 _NUDGES = np.array([-3001, -701, -97, -11, 0, 29, 307, 1709])  # in gaps between floats
 
 
 @contextlib.contextmanager
 def warmed_up(
-    build: Callable[[], ModelTarget], warm_up: Callable[[ModelTarget], Run], needs_double: bool
+    build: Callable[[], ModelTarget],
+    warm_up: Callable[[ModelTarget], Iterator[Run]],
+    needs_double: bool,
 ) -> Iterator[tuple[ModelTarget, Run]]:
     """Warm up in 32 bits, which are faster, and again in 64 if those turn out not to be enough."""
-    model, run = build(), None
+    model = build()
     if jax.config.read("jax_enable_x64"):
-        yield model, warm_up(model)
-        return
-    if not needs_double:
-        with contextlib.suppress(SamplingError):
-            run = warm_up(model)
-    # A resumed run that has gone past its warm-up has passed this test before.
-    if run and (run.iteration != run.warmed_up_at or single_precision_suffices(model, run.chains)):
+        yield model, [*warm_up(model)][-1]
+    elif not needs_double and (run := _in_single_precision(model, warm_up(model))):
         yield model, run
-        return
-    with double_precision(partial(one_step, model)):
-        model = build()
-        yield model, warm_up(model)
+    else:
+        with double_precision(partial(one_step, model)):
+            model = build()
+            yield model, [*warm_up(model)][-1]
 
 
-def single_precision_suffices(model: ModelTarget, chains: Chain) -> bool:
+def _in_single_precision(model: ModelTarget, windows: Iterator[Run]) -> Run | None:
+    run = None
+    with contextlib.suppress(SamplingError):
+        for run in windows:
+            # Filters start at the posterior, and take too long to warm up twice. A resumed run
+            # that has gone past its warm-up has passed this test before.
+            due = run.iteration == run.warmed_up_at or (run.iteration == 0 and run.plan.marginal)
+            if due and not single_precision_suffices(model, run):
+                return None
+        return run
+    return None
+
+
+def single_precision_suffices(model: ModelTarget, run: Run) -> bool:
     """Whether the log density follows its own slope over the floats around a chain's state.
 
     It does not if large terms cancel, as in the probability of a count of a million. And that slope
     is steep if the posterior is about as narrow as the gap between floats.
     """
-    rng, state = np.random.default_rng(0), jax.tree.map(lambda a: np.asarray(a[0]), chains[:2])
+    rng, state = np.random.default_rng(0), jax.tree.map(lambda a: np.asarray(a[0]), run.chains[:2])
+    # Filters alone never score a transition, and their estimates are far noisier than rounding.
+    filters = bool(run.plan.marginal) and not run.plan.discrete
+    tolerance, largest = (_FILTER_TOLERANCE, 2**24) if filters else (_TOLERANCE, _LARGEST_COUNT)
 
     def is_count(a: np.ndarray) -> bool:
         return a.dtype.kind != "f" or bool((a == np.round(a)).all())
@@ -63,15 +77,15 @@ def single_precision_suffices(model: ModelTarget, chains: Chain) -> bool:
     line = jax.tree.map(
         lambda a, g: (a + np.multiply.outer(_NUDGES, g)).astype(a.dtype), state, gaps
     )
-    terms, slopes = np.asarray(_terms(model, line, gaps), float)
+    terms, slopes = np.asarray(_terms(model, line, gaps, filters), float)
     counts = [np.abs(a * 1.0).max(initial=0) for a in jax.tree.leaves(state) if is_count(a)]
-    if max(counts, default=0) > _LARGEST_COUNT or not np.isfinite(terms[_NUDGES == 0]).all():
+    if max(counts, default=0) > largest or not np.isfinite(terms[_NUDGES == 0]).all():
         return False
     with np.errstate(invalid="ignore"):
         errors = np.diff(terms, axis=0) - np.diff(_NUDGES)[:, None] * (slopes[1:] + slopes[:-1]) / 2
     # What is not finite lies past the edge of a support.
     errors, slope = (np.where(np.isfinite(a), a, 0) for a in (errors, slopes[_NUDGES == 0]))
-    return bool(np.sum((errors**2).mean(0) / 2 + slope**2) < _TOLERANCE**2)
+    return bool(np.sum((errors**2).mean(0) / 2 + slope**2) < tolerance**2)
 
 
 def _floor(a: np.ndarray) -> np.ndarray:
@@ -84,11 +98,13 @@ def log_terms_at(model: ModelTarget, chains: Chain) -> np.ndarray:
     lanes = np.arange(len(_NUDGES)) % trees.length(chains)
     states = jax.tree.map(lambda a: a[lanes], chains[:2])
     still = jax.tree.map(lambda a: np.zeros(a.shape[1:], a.dtype), states)
-    return np.asarray(_terms(model, states, still))[0, : lanes.max() + 1]
+    return np.asarray(_terms(model, states, still, False))[0, : lanes.max() + 1]
 
 
-@jax.jit
-def _terms(model: ModelTarget, states: tuple[Theta, Tree], direction: tuple[Theta, Tree]) -> Array:
+@partial(jax.jit, static_argnums=3)
+def _terms(
+    model: ModelTarget, states: tuple[Theta, Tree], direction: tuple[Theta, Tree], filters: bool
+) -> Array:
     """The terms of the log density at each state, and their slopes in one `direction`."""
 
     def terms(state: tuple[Theta, Tree], distance: Array) -> Array:
@@ -96,7 +112,14 @@ def _terms(model: ModelTarget, states: tuple[Theta, Tree], direction: tuple[Thet
             return a + distance * step if jnp.issubdtype(a.dtype, jnp.floating) else a
 
         theta, path = jax.tree.map(moved, state, direction)
-        return jnp.append(model.log_terms(theta, path), model.log_prior(theta))
+        steps = model.at(theta)
+        parents = steps.history(steps.start, steps.rows, path)
+        own = (
+            jax.vmap(steps.log_potential)(parents, steps.rows, path)
+            if filters
+            else steps.log_terms(path)
+        )
+        return jnp.append(own, model.log_prior(theta))
 
     return jnp.stack(jax.vmap(lambda s: jax.jvp(partial(terms, s), (0.0,), (1.0,)))(states))
 

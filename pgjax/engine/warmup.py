@@ -170,6 +170,13 @@ class Warmup:
                 and tuned
                 and window.correlation < (0.6 if plan.marginal else 0.4)
             )
+        elif (
+            share > _REPLANNED[1]
+            and window.iterations >= 100
+            and self._options.is_free
+            and plan.repeats == 1
+        ):
+            run = run._replace(plan=planner.repeated(self._model, plan, window.draws_per_effective))
         return run._replace(warmed_up_at=end if done else None)
 
     def _tuned(self, run: Run, window: Window, share: float) -> Run:

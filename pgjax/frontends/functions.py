@@ -76,16 +76,16 @@ def _draw_theta(prior: Any) -> tuple[Theta, Theta]:
         sites = handlers.trace(prior).get_trace().values()
         kept = [s for s in sites if s["type"] != "plate" and not s.get("is_observed")]
         return {site["name"]: site["value"] for site in kept}, {}
-    fixed = {n: jnp.asarray(v) for n, v in prior.items() if not isinstance(v, dist.Distribution)}
+    fixed = {n: _converted(v) for n, v in prior.items() if not isinstance(v, dist.Distribution)}
     drawn = {
         n: jnp.asarray(numpyro.sample(n, _converted(v))) for n, v in prior.items() if n not in fixed
     }
     return fixed | drawn, fixed
 
 
-def _converted(law: Law) -> Law:
-    """With its NumPy arguments converted afresh, in the current precision."""
-    return jax.tree.map(lambda a: jnp.asarray(a) if isinstance(a, np.ndarray) else a, law)
+def _converted(entry: Any) -> Any:
+    """With copies of its NumPy arrays, or JAX reuses their conversion in the other precision."""
+    return jax.tree.map(lambda a: jnp.asarray(a.copy()) if isinstance(a, np.ndarray) else a, entry)
 
 
 def _laws(role: str, returned: Any) -> Any:

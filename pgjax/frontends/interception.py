@@ -60,7 +60,7 @@ class Interception(Messenger):
         def one_step(carry: Tree, row: Tree) -> Tree:
             sites = Running(idle_key())
             results = sites.run(body, carry, row)
-            latent = list(sites.latent) or ["a simulator"] * sites.is_random
+            latent = list(sites.latent) or ["a simulator"] * bool(sites.parts)
             names.update(latent=latent, observed=[site.name for site in sites.observed])
             return results
 

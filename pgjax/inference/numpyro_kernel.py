@@ -152,7 +152,7 @@ def _pilot(hashed: _Hashed, options: Options, num_warmup: int, precision: Any) -
     """`MCMC` calls `init` for each chain, and all must get one plan: hence a fixed key."""
     warmup = Warmup(jax.random.key(0), hashed.target, options, num_warmup, may_end_early=True)
     *_, run = warmup.finish(warmup.begin(_PILOT_CHAINS, [{}]), lambda _: None)
-    if precision == jnp.float32 and not single_precision_suffices(hashed.target, run.chains):
+    if precision == jnp.float32 and not single_precision_suffices(hashed.target, run):
         raise ValueError(
             "This model's log density is not accurate in 32-bit floats. Call "
             "jax.config.update('jax_enable_x64', True) first."

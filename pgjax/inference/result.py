@@ -33,6 +33,7 @@ def choices(run: Run) -> dict[str, Any]:
         "guide": int(plan.guided is not None),
         "stride": main.stride,
         "unguided_particles": plan.plain.num_particles if plan.plain else 0,
+        "repeats": plan.repeats,
         "moves": " ".join(name for name, made in moves.items() if made),
         "precision": str(run.chains.metric.age.dtype),
         "num_warmup": run.warmed_up_at,

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -106,7 +106,7 @@ def sample(
 
     with tqdm(total=length, disable=not progress) as bar:
 
-        def warm_up(target: ModelTarget) -> Run:
+        def warm_up(target: ModelTarget) -> Iterator[Run]:
             bar.reset()
             bar.set_description("warm-up")
             warmup = Warmup(key, target, options, int(length), may_end_early=num_warmup is None)
@@ -116,9 +116,9 @@ def sample(
                 run = warmup.begin(keep.num_chains, starts)
             bar.update(min(run.iteration, length))
             for run in warmup.finish(run, bar.update):  # noqa: B020
+                yield run
                 if saved:
                     saved.save(target, Store(keep, Tally(run)))
-            return run
 
         with warmed_up(problem.build, warm_up, double) as (target, run):
             bar.reset(total=keep.num_draws * keep.thinning)

@@ -15,13 +15,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pgjax.numerics.fusion import stored
-from pgjax.numerics.noise import uniform_pairs
+from pgjax.numerics.noise import Stream
 
 _SMALL = 10.0  # a mean below this is inverted
 
 
 @jax.jit
-def poisson(key: Array, rate: ArrayLike) -> Array:
+def poisson(stream: Stream, rate: ArrayLike) -> Array:
     rate = jnp.asarray(rate, float)
     valid = (rate >= 0) & (rate < jnp.iinfo(jnp.result_type(int)).max // 2)
     rate = jnp.where(valid, rate, 0.0)
@@ -30,12 +30,12 @@ def poisson(key: Array, rate: ArrayLike) -> Array:
     log_peak = mode * _log_ratio(mean, mode) + (mode + 1 - mean) - _stirling_error(mode)
     height = (1.1239 + 1.1328 / (width - 3.4)) * jnp.sqrt(2 * math.pi * (mode + 1))
     hat = 0.02483 * width - 0.059, width, mean - mode + 0.43, height * jnp.exp(-log_peak)
-    count = _draw(key, rate, lambda k: rate, mode, hat, _falloff(mean, mode))
+    count = _draw(stream, rate, lambda k: rate, mode, hat, _falloff(mean, mode))
     return jnp.where(valid, count, -1)
 
 
 @jax.jit
-def binomial(key: Array, total: ArrayLike, success: ArrayLike, failure: ArrayLike) -> Array:
+def binomial(stream: Stream, total: ArrayLike, success: ArrayLike, failure: ArrayLike) -> Array:
     """`failure` is 1 - `success`, which the caller may know more exactly."""
     total, success, failure = jnp.broadcast_arrays(total, success, failure)
     valid = (total >= 0) & (success >= 0) & (failure >= 0) & jnp.isfinite(total)
@@ -53,7 +53,7 @@ def binomial(key: Array, total: ArrayLike, success: ArrayLike, failure: ArrayLik
     successes, failures = _falloff(mean, mode), _falloff(size - mean, size - mode)
     odds = chance / (1 - chance)
     count = _draw(
-        key,
+        stream,
         size * chance,
         lambda k: odds * jnp.maximum(size - k, 0),
         mode,
@@ -64,7 +64,7 @@ def binomial(key: Array, total: ArrayLike, success: ArrayLike, failure: ArrayLik
 
 
 def _draw(
-    key: Array,
+    stream: Stream,
     mean: Array,
     growth: Callable[[int], Array],
     mode: Array,
@@ -72,14 +72,11 @@ def _draw(
     falloff: Callable[[Array], Array],
 ) -> Array:
     """`growth(k)` is (k + 1)·p(k + 1)/p(k), and `falloff(j)` is log p(mode + j)/p(mode)."""
-    words, (tail, width, centre, height) = jax.random.key_data(key), stored(hat)
-
-    def uniforms(attempt: Array | int) -> list[Array]:
-        return [u.reshape(mean.shape) for u in uniform_pairs(words, jnp.uint32(attempt), mean.size)]
+    tail, width, centre, height = stored(hat)
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         number, kept = state
-        u, v = stored(uniforms(number))
+        u, v = stored(stream.pairs(number, mean.shape))
         u, edge = u - 0.5, 0.5 - jnp.abs(u - 0.5)
         offset = jnp.floor((2 * tail / edge + width) * u + centre)
         accepted = jnp.log(v * height / (tail / edge**2 + width)) <= falloff(offset)
@@ -88,7 +85,7 @@ def _draw(
     small = mean < _SMALL
     start = jnp.int32(1), jnp.where(small, 0.0, jnp.nan).astype(mean.dtype)
     offset = lax.while_loop(lambda state: jnp.isnan(state[1]).any(), attempt, start)[1]
-    inverted = _inverted(stored(uniforms(0)[0]), growth)
+    inverted = _inverted(stored(stream.pairs(0, mean.shape)[0]), growth)
     return jnp.where(small, inverted, mode.astype(int) + offset.astype(int))
 
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from pgjax.laws.density import standardise
 from pgjax.laws.validity import Law, core
+from pgjax.numerics.linalg import dot
 
 # Of a coordinate's variance. It is the same in either precision, so that both agree.
 _NEGLIGIBLE = 8 * np.finfo(np.float32).eps
@@ -46,24 +47,32 @@ def reduced(law: Law, pattern: Pattern) -> tuple[Law, Callable[[Array], Array], 
     )
     now, tied = pattern_of(law), np.flatnonzero(random & ~free)
     holds = ~(now.free & ~free).any() & ~(now.random & ~random).any()
-    root = _root(inner)[:, kept] if hasattr(inner, "scale_tril") else None
+    root = _rows(_root(inner).T, kept).T if hasattr(inner, "scale_tril") else None
     if root is None or not len(kept):
         scale = (
-            0.0 if root is not None else jnp.broadcast_to(inner.scale, law.shape()).ravel()[kept]
+            0.0
+            if root is not None
+            else _rows(jnp.broadcast_to(inner.scale, law.shape()).ravel(), kept)
         )
-        part = dist.Normal(mean[kept], scale)
+        part = dist.Normal(_rows(mean, kept), scale)
     else:
-        part = dist.MultivariateNormal(mean[kept], scale_tril=root[kept])
+        part = dist.MultivariateNormal(_rows(mean, kept), scale_tril=_rows(root, kept))
 
     def whole(drawn: Array) -> Array:
-        pieces = [mean, drawn]
+        values: dict[Any, Array] = dict(zip(kept, drawn, strict=True))
         if root is not None and len(tied):
-            pieces.append(mean[tied] + root[tied] @ standardise(root[kept], drawn - mean[kept]))
-        source = np.arange(len(free))
-        source[[*kept, *tied]] = len(free) + np.arange(len(kept) + len(tied))
-        return jnp.concatenate(pieces)[source].reshape(law.shape())
+            shifts = dot(
+                _rows(root, tied), standardise(_rows(root, kept), drawn - _rows(mean, kept))
+            )
+            values.update(zip(tied, _rows(mean, tied) + shifts, strict=True))
+        return jnp.stack([values.get(i, own) for i, own in enumerate(mean)]).reshape(law.shape())
 
     return part, whole, holds
+
+
+def _rows(array: Array, indices: np.ndarray) -> Array:
+    """By slices: the gradient of a gather is a scatter, which no fused loop can hold."""
+    return jnp.concatenate([array[:0], *(array[i : i + 1] for i in indices)])
 
 
 def _root(law: Law) -> Array:

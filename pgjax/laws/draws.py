@@ -13,7 +13,7 @@ from pgjax.laws import counts
 from pgjax.laws.validity import Law, argument_is_valid, arguments, core
 from pgjax.numerics import linalg, trees
 from pgjax.numerics.categorical import cumulate
-from pgjax.numerics.noise import Source
+from pgjax.numerics.noise import Source, Stream
 
 _BY_QUANTILE = (
     dist.Uniform,
@@ -74,18 +74,12 @@ class Sampler:
 
     def __init__(self, noise: Noise | None = None) -> None:
         self._noise, self._keys_used = noise, 0
-        self._normal = trees.Cursor(noise and noise.normal)
-        self._uniform = trees.Cursor(noise and noise.uniform)
+        self._normal: Any = trees.Cursor(noise and noise.normal)
+        self._uniform: Any = trees.Cursor(noise and noise.uniform)
 
     @property
     def demand(self) -> Demand:
         return Demand(self._normal.used, self._uniform.used, self._keys_used)
-
-    @classmethod
-    def draw(cls, key: Array, law: Law) -> Array:
-        """One draw, with noise of its own."""
-        (measure := cls())(law)
-        return cls(measure.demand.supply(Source(key), ()))(law)
 
     def __call__(self, law: Law) -> Array:
         return self._draw(core(law), law.shape())
@@ -112,22 +106,38 @@ class Sampler:
                 value = transform(value)
             return value
         if kind is dist.Poisson:
-            return counts.poisson(self.key(), jnp.broadcast_to(law.rate, shape))
+            return counts.poisson(self._stream(), jnp.broadcast_to(law.rate, shape))
         if kind in (dist.BinomialProbs, dist.BinomialLogits):
             chance = jnp.broadcast_to(jnp.asarray(law.probs, float), shape)
             failure = 1 - chance if kind is dist.BinomialProbs else jax.nn.sigmoid(-law.logits)
-            return counts.binomial(self.key(), law.total_count, chance, failure)
+            return counts.binomial(self._stream(), law.total_count, chance, failure)
         if kind in _GAMMA_MIXTURES:
             rate = self._draw(dist.Gamma(law.concentration, law.rate, validate_args=False), shape)
-            return counts.poisson(self.key(), rate)
+            return counts.poisson(self._stream(), rate)
         batch = shape[: len(shape) - law.event_dim]
         return _with_valid_arguments(law).expand(batch).sample(self.key())
+
+    def _stream(self) -> Stream:
+        return Source(self.key()).stream()
 
     def key(self) -> Array:
         self._keys_used += 1
         if self._noise is None or self._noise.keys is None:
             return jax.random.key(0, impl="threefry2x32")
         return self._noise.keys[self._keys_used - 1]
+
+
+class DirectSampler(Sampler):
+    """Takes its noise from a source as it goes."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._normal, self._uniform = source, source.normal, source.uniform
+
+    def _stream(self) -> Stream:
+        return self._source.stream()
+
+    def key(self) -> Array:
+        return self._source.keys(())
 
 
 def placeholder(law: Law) -> Array:

@@ -17,6 +17,7 @@ from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import constrain, unconstrain
 
 _PATH_LENGTH = 1.6  # a quarter turn of a standard normal, after which a draw is independent
+_LONG_PATH = 2.5  # with noise to turn, whose start costs as much as two steps
 _MOST_STEPS = 32
 _TARGET_ACCEPTANCE = 0.85
 
@@ -53,7 +54,9 @@ def hamiltonian_move(
     nominal = jnp.exp(metric.log_step)
     shrink = jnp.where(uniforms[0] < metric.caution, 1e-3 ** uniforms[1], 1 - 0.4 * uniforms[1])
     step = nominal * shrink
-    count = jnp.clip(jnp.ceil(_PATH_LENGTH / nominal), 2, _MOST_STEPS).astype(int)
+    count = jnp.clip(
+        jnp.ceil((_LONG_PATH if noise.size else _PATH_LENGTH) / nominal), 2, _MOST_STEPS
+    ).astype(int)
 
     def stretch(vector: Array, scale: Array) -> Array:
         return scale * vector if scale.ndim == 1 else (scale * vector).sum(-1)

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,18 @@ def threefry(words: Array, high: Array, low: Array) -> tuple[Array, Array]:
     return a, b
 
 
+class Stream(NamedTuple):
+    """One block of a `Source`, for a loop that cannot know how much it will need."""
+
+    words: Array
+    block: Array
+
+    def pairs(self, number: Array | int, shape: tuple[int, ...]) -> list[Array]:
+        """Two arrays of uniforms, independent for each `number`."""
+        count = math.prod(shape)
+        return [u.reshape(shape) for u in _uniform_pairs(*self, count, 2 * count * number)]
+
+
 class Source:
     """Independent blocks of noise from one key, without the cost of splitting it.
 
@@ -52,6 +65,9 @@ class Source:
     def normal(self, shape: tuple[int, ...]) -> Array:
         return _bulk(self._words, self._next(), math.prod(shape), True).reshape(shape)
 
+    def stream(self) -> "Stream":
+        return Stream(self._words, self._next())
+
     def keys(self, shape: tuple[int, ...]) -> Array:
         """Keys for samplers that cannot work from noise with a fixed law."""
         words = jnp.stack(stored(_blocks(self._words, self._next(), math.prod(shape))), axis=-1)
@@ -59,14 +75,14 @@ class Source:
 
 
 @partial(jax.jit, static_argnums=2)
-def _blocks(words: Array, block: Array, count: int) -> tuple[Array, Array]:
-    return threefry(words, jnp.full(count, block), lax.iota(jnp.uint32, count))
+def _blocks(words: Array, block: Array, count: int, first: Array | int = 0) -> tuple[Array, Array]:
+    return threefry(words, jnp.full(count, block), jnp.uint32(first) + lax.iota(jnp.uint32, count))
 
 
 @partial(jax.jit, static_argnums=(2, 3))
 def _bulk(words: Array, block: Array, size: int, normal: bool) -> Array:
     def pairs(words: Array, block: Array) -> Array:
-        first, second = uniform_pairs(words, block, (size + 1) // 2)
+        first, second = _uniform_pairs(words, block, (size + 1) // 2)
         return _box_muller(first, second) if normal else lax.complex(first, second)
 
     if size == 0:
@@ -76,10 +92,13 @@ def _bulk(words: Array, block: Array, size: int, normal: bool) -> Array:
     return stored(jnp.concatenate(stored([both.real, both.imag])))[:size]
 
 
-def uniform_pairs(words: Array, block: Array, count: int) -> list[Array]:
+def _uniform_pairs(words: Array, block: Array, count: int, first: Array | int = 0) -> list[Array]:
     if jnp.result_type(float) == jnp.float32:
-        return [((w >> 9).astype(jnp.int32) + 0.5) * 2.0**-23 for w in _blocks(words, block, count)]
-    high, low = (w.astype(jnp.int64) for w in _blocks(words, block, 2 * count))
+        return [
+            ((w >> 9).astype(jnp.int32) + 0.5) * 2.0**-23
+            for w in _blocks(words, block, count, first)
+        ]
+    high, low = (w.astype(jnp.int64) for w in _blocks(words, block, 2 * count, first))
     return jnp.split((((high << 20) | (low >> 12)) + 0.5) * 2.0**-52, 2)
 
 

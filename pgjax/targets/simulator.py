@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpyro
 from jax import Array
 
-from pgjax.laws.draws import Outcome, Sampler, placeholder
+from pgjax.laws.draws import DirectSampler, Outcome, placeholder
 from pgjax.laws.validity import Law, can_draw
 from pgjax.numerics import trees
 from pgjax.numerics.noise import Source
@@ -33,43 +33,45 @@ def idle_key() -> Array:
 class Running(Sites):
     """Draws each latent site at random, unless its value is `given`."""
 
-    def __init__(self, key: Array, given: Mapping[str, Any] | None = None) -> None:
-        super().__init__(self.draw, keys=self._next_key)
-        self._key, self._given, self.valid = key, given or {}, jnp.array(True)
-        self.is_random = self.draws = False  # whether it took a key, and drew from a distribution
+    def __init__(
+        self, key: Array, given: Mapping[str, Any] | None = None, first_part: Array | int = 0
+    ) -> None:
+        super().__init__(self.draw, keys=lambda: self._source().keys(()))
+        self._key, self._given, self._first_part = key, given or {}, first_part
+        self.valid, self.draws = jnp.array(True), False  # whether it drew from a distribution
+        self.parts = 0  # of the key, used so far: cheaper than splitting it
 
-    def _next_key(self) -> Array:
-        (self._key, key), self.is_random = Source(self._key).keys((2,)), True
-        return key
+    def _source(self) -> Source:
+        self.parts += 1
+        return Source(self._key, self._first_part + self.parts - 1)
 
     def draw(self, name: str, law: Law) -> Array:
         if name in self._given:
             return jnp.asarray(self._given[name], placeholder(law).dtype)
-        value = Sampler.draw(self._next_key(), law)
+        value = DirectSampler(self._source())(law)
         self.valid, self.draws = self.valid & can_draw(law, value), True
         return value
 
     def _sub_steps(self, passes: Passes) -> Tree:
-        """As one compiled loop, in which each pass has a key of its own."""
-
-        def step(state: tuple[Tree, Array], row: Tree) -> tuple[Tree, Tree]:
-            following, key = Source(state[1]).keys((2,))
-            inner = Running(key)
-            carry, outputs = inner.run(passes.body, state[0], row)
-            found = outputs, total_log_density(inner.observed), inner.valid
-            return (trees.cast(carry, state[0]), following), found
-
+        """As one compiled loop, in which each pass has noise of its own."""
         probe = Running(self._key)
         start = passes.typed_start(partial(probe.run, passes.body))
         check_handlers(self, list(probe.latent), [site.name for site in probe.observed])
-        was_random, key = self.is_random, self._next_key()
-        (carry, _), (outputs, log_weights, valid) = jax.lax.scan(
-            step, (start, key), passes.inputs, passes.length, passes.reverse
+
+        def step(state: tuple[Tree, Array, Array, Array], row: Tree) -> tuple[Tree, Tree]:
+            carry, part, total, valid = state
+            inner = Running(self._key, first_part=part)
+            new, outputs = inner.run(passes.body, carry, row)
+            total += total_log_density(inner.observed)
+            return (trees.cast(new, carry), part + inner.parts, total, valid & inner.valid), outputs
+
+        state = start, jnp.int32(self._first_part + self.parts), jnp.zeros(()), self.valid
+        (carry, _, total, self.valid), outputs = jax.lax.scan(
+            step, state, passes.inputs, passes.length, passes.reverse
         )
-        self.valid &= valid.all()
-        self.draws, self.is_random = self.draws or probe.draws, was_random or probe.is_random
+        self.parts, self.draws = self.parts + passes.length * probe.parts, self.draws or probe.draws
         if probe.observed:
-            self.add_factor("sub-steps", log_weights.sum())
+            self.add_factor("sub-steps", total)
         return carry, outputs
 
 

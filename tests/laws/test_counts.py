@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 from pgjax.laws import counts
+from pgjax.numerics.noise import Source
 from tests.exact import Mismatch, assert_frequencies
 
 KEYS = 400_000
@@ -23,7 +24,11 @@ def assert_law(draws, law):
 
 
 def many(draw):
-    return np.asarray(jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(0), KEYS))).T
+    return np.asarray(
+        jax.jit(jax.vmap(lambda key: draw(Source(key).stream())))(
+            jax.random.split(jax.random.key(0), KEYS)
+        )
+    ).T
 
 
 def check_poisson():
@@ -49,7 +54,7 @@ def test_a_draw_that_is_never_rejected_fails(monkeypatch):
 
 
 def test_invalid_arguments_end_the_loop():
-    key, bad = jax.random.key(0), np.array([-1.0, np.nan, np.inf])
+    key, bad = Source(jax.random.key(0)).stream(), np.array([-1.0, np.nan, np.inf])
     assert (counts.poisson(key, bad) == -1).all()
     assert (counts.binomial(key, bad, 0.5, 0.5) == -1).all()
     assert (counts.binomial(key, 50, bad, 1 - bad) == -1).all()
