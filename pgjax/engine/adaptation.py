@@ -7,6 +7,7 @@ import numpy as np
 from numpyro.diagnostics import effective_sample_size
 
 from pgjax.engine.chunks import Batch, Evidence
+from pgjax.engine.search import Peak
 from pgjax.moves.hamiltonian import Metric
 from pgjax.moves.tries import Proposal
 from pgjax.targets.guided import Anchor
@@ -109,7 +110,13 @@ def _regressors(z: np.ndarray) -> np.ndarray:
     return z if z.shape[-1] <= LARGEST_DENSE_METRIC else z[..., :0]
 
 
-def even_proposal(centres: Any, covariances: Any, dtype: Any) -> Proposal:
+def proposal_at(peaks: list[Peak], moved: np.ndarray, dtype: Any) -> Proposal:
+    """For the coordinates of z that are `moved`."""
+    covariances = [peak.factor[moved] @ peak.factor[moved].T for peak in peaks]
+    return _even_proposal([peak.centre[moved] for peak in peaks], covariances, dtype)
+
+
+def _even_proposal(centres: Any, covariances: Any, dtype: Any) -> Proposal:
     """A Student-t at each of a few centres, in the shape of a full mixture."""
     which = np.arange(COMPONENTS) % len(centres)
     shares = np.full(COMPONENTS, 1 / COMPONENTS)
@@ -133,7 +140,7 @@ def fit_proposal(window: Window, old: Proposal, moved: np.ndarray) -> Proposal:
     before, centre = np.asarray(old.factors[0], float), z.mean(0)
     covariance = (1 - weight) * np.atleast_2d(np.cov(z.T)) + weight * before @ before.T
     if count < 10 * size * COMPONENTS:
-        return even_proposal([centre], [covariance], dtype)
+        return _even_proposal([centre], [covariance], dtype)
 
     factor, parts = np.linalg.cholesky(covariance), [([0.1], centre[None], covariance[None])]
     for points in z, _resampled_tries(window, max(1 - _FLATTENING / (size + 3), 0.4))[0]:

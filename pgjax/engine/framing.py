@@ -1,5 +1,7 @@
 """Fitting the frame of the joint move, from the guide at a centre and at a step along each axis."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +17,22 @@ from pgjax.targets.mode import ascend
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import constrain
 
+_NEWTON_STEPS, _MOST_ROUNDS = 5, 8
 _SMALLEST_STEP, _LARGEST_STEP = 0.02, 0.3  # in z
+
+
+def only_mode(
+    model: ModelTarget, theta: Theta, names: tuple[str, ...], z: np.ndarray, *starts: np.ndarray
+) -> np.ndarray | None:
+    """The mode of the path that both `starts` lead to; None if they lead to different ones."""
+    for _ in range(_MOST_ROUNDS):
+        (_, one, gaussian, _), (_, other, *_) = (
+            _guide_at(model, theta, names, z, start, _NEWTON_STEPS) for start in starts
+        )
+        if (np.abs(one - other) < np.linalg.norm(gaussian.factor, axis=-1)).all():
+            return one
+        starts = one, other
+    return None
 
 
 def fit_frame(
@@ -25,21 +42,16 @@ def fit_frame(
     centre: np.ndarray,
     spread: np.ndarray,
     start: np.ndarray,
-    newton_steps: int,
 ) -> Frame | None:
     """At z = `centre`, from the coordinates `start`. None if the guide is undefined there."""
-    dtype = start.dtype
-
-    def guide_at(z: np.ndarray, start: np.ndarray, count: int) -> Tree:
-        found = _guide(model, theta, z.astype(dtype), start, np.int32(count), names)
-        return jax.tree.map(np.asarray, found)
+    dtype, guide_at = start.dtype, partial(_guide_at, model, theta, names)
 
     def features(mode: np.ndarray, gaussian: Gaussian) -> np.ndarray:
         """What the frame corrects for θ."""
         persistence = np.diagonal(gaussian.gain, 0, 1, 2) if carry is None else 0 * mode
         return np.array([mode, np.log(np.diagonal(gaussian.factor, 0, 1, 2)), persistence])
 
-    evidence, mode, gaussian, carry = guide_at(centre, start, newton_steps)
+    evidence, mode, gaussian, carry = guide_at(centre, start, _NEWTON_STEPS if len(centre) else 1)
     if not np.isfinite(evidence):
         return None
     size = mode.shape[1]
@@ -53,6 +65,19 @@ def fit_frame(
     fields = centre.astype(dtype), mode, gain.mT, factor.mT, np.linalg.inv(factor).mT, gain, factor
     frame = Frame(*fields, carry, *slopes.swapaxes(0, 1))
     return jax.tree.map(np.ascontiguousarray, frame)
+
+
+def _guide_at(
+    model: ModelTarget,
+    theta: Theta,
+    names: tuple[str, ...],
+    z: np.ndarray,
+    start: np.ndarray,
+    count: int,
+) -> Tree:
+    return jax.device_get(
+        _guide(model, theta, z.astype(start.dtype), start, np.int32(count), names)
+    )
 
 
 @compiled("names")

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-import jax
 import numpy as np
 
 from pgjax.engine import planner
-from pgjax.engine.adaptation import even_proposal
+from pgjax.engine.adaptation import proposal_at
 from pgjax.engine.chunks import Run
 from pgjax.engine.iteration import Plan, Tuning
 from pgjax.engine.planner import Options
 from pgjax.engine.search import POPULATION, Peak, find_peaks
 from pgjax.engine.start import Start
 from pgjax.engine.survey import Surveyor
+from pgjax.numerics import trees
 from pgjax.targets.model import ModelTarget
 
 _LARGEST_JUMP = 8  # in particles, past which a search with the smaller number means little
@@ -43,21 +43,19 @@ def searched(
 
 def around(run: Run, plan: Plan, peaks: list[Peak], moved: np.ndarray) -> Run:
     """`run` under `plan`, with tries of the coordinates `moved` around the peaks."""
-    centres = [peak.centre[moved] for peak in peaks]
-    covariances = [peak.factor[moved] @ peak.factor[moved].T for peak in peaks]
-    proposal = even_proposal(centres, covariances, run.chains.metric.age.dtype)
+    proposal = proposal_at(peaks, moved, run.chains.metric.age.dtype)
     return run._replace(plan=replace(plan, records_path=False), tuning=Tuning(None, proposal))
 
 
 def scattered(
-    rng: np.random.Generator, model: ModelTarget, run: Run, peaks: list[Peak], surveyed: Plan
+    rng: np.random.Generator, model: ModelTarget, run: Run, peaks: list[Peak]
 ) -> Run | None:
     """`run` with its chains at draws around the peaks; None if the data rule them all out."""
     picked = [peaks[lane % len(peaks)] for lane in range(POPULATION)]
     z = np.array(
         [peak.centre + peak.factor @ rng.standard_normal(len(peak.centre)) for peak in picked]
     )
-    found = Surveyor(rng, model, surveyed.marginal, peaks[0].theta, z[0]).survey(z)
+    found = Surveyor(rng, model, run.plan.marginal, peaks[0].theta, z[0]).survey(z)
     # A draw from the far tail of a rough fit could take long to come back.
     heights = found.log_evidence
     usable = np.flatnonzero(
@@ -66,6 +64,6 @@ def scattered(
     if not len(usable):
         return None
     lanes = usable[np.arange(len(run.chains.metric.age)) % len(usable)]
-    theta, path = jax.tree.map(lambda a: a[lanes], (found.theta, found.path))
+    theta, path = trees.on_host((found.theta, found.path), lanes)
     chains = run.chains._replace(theta=theta, path=run.chains.path if path is None else path)
     return run._replace(chains=chains)

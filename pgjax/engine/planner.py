@@ -195,4 +195,4 @@ def repeated(model: ModelTarget, plan: Plan, draws_per_effective: float) -> Plan
     wanted = min(
         draws_per_effective / _DRAWS_PER_EFFECTIVE, _MOST_REPEATED_WORK / work(model, plan)
     )
-    return replace(plan, repeats=min(2 ** round(np.log2(max(wanted, 1))), 32))
+    return replace(plan, repeats=min(plan.repeats * 2 ** round(np.log2(max(wanted, 1))), 32))

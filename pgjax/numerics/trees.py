@@ -27,6 +27,11 @@ def take(tree: Tree, index: ArrayLike | slice) -> Tree:
     )
 
 
+def on_host(tree: Tree, index: Any) -> Tree:
+    """`take` for NumPy arrays, which stay so."""
+    return jax.tree.map(lambda a: a[index], tree)
+
+
 def select(condition: ArrayLike, if_true: Tree, if_false: Tree) -> Tree:
     """Like `where`, with `condition` laid along the leading axes."""
 

@@ -6,6 +6,7 @@ down a finite stand-in is used: any choice keeps the guide exact.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -64,12 +65,16 @@ def approximate(
     direct = not graph.depends_on(graph.inputs[0])
     before = trees.roll(rows, 1) if direct else scan(follow, steps.start, rows, mode=mode)[1]
 
-    def absorb(future: tuple[Array, Array], now: tuple[Tree, Row, Tree]) -> tuple[Tree, Gaussian]:
+    def absorb(
+        only: Phase | None, future: tuple[Array, Array], now: tuple[Tree, Row, Tree]
+    ) -> tuple[Tree, Gaussian]:
         (slope, curvature), (carry, row, v) = future, (*now[:2], stored(locate(now[2])))
         if direct:
             carry = trees.select(row.is_first, steps.start, follow(steps.start, carry)[0])
-        move = steps.either(row, lambda phase: _transition(charts, phase, carry, row, v))
-        seen = _observation(charts, carry, row, v)
+        either = partial(steps.either, row) if only is None else lambda compute: compute(only)
+        v = v if only is None else v[: only.stage.size]
+        move = either(lambda phase: _transition(charts, phase, carry, row, v))
+        seen = _observation(charts, either, carry, row, v)
 
         # The quadratic for this observation and all later ones, in (δs, δv).
         reach = dot(move.carry_by_draw.T, curvature)
@@ -97,7 +102,21 @@ def approximate(
 
     size = len(charts.state(steps.start))
     nothing = jnp.zeros(size), jnp.zeros((size, size))
-    return scan(absorb, nothing, (before, *rows), reverse=True, mode=mode)[1]
+    rows = before, *rows
+    if layout.is_panel or layout.length == 1 or (layout.later.size or 0) * 2 >= charts.size:
+        return scan(partial(absorb, None), nothing, rows, reverse=True, mode=mode)[1]
+    # A first draw as wide as a seasonal pattern would make every step as dear as itself.
+    later = trees.take(rows, slice(1, None))
+    future, rest = scan(partial(absorb, steps.later), nothing, later, reverse=True, mode=mode)
+    first = absorb(steps.first, future, trees.take(rows, 0))[1]
+    spare = charts.size - (layout.later.size or 0)
+    rest = rest._replace(
+        mean=jnp.pad(rest.mean, [(0, 0), (0, spare)]),
+        gain=jnp.pad(rest.gain, [(0, 0), (0, spare), (0, 0)]),
+        factor=jnp.pad(rest.factor, [(0, 0), (0, spare), (0, spare)])
+        + np.diag(np.arange(charts.size) >= charts.size - spare),
+    )
+    return jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), first, rest)
 
 
 def carry_slopes(charts: Charts, coordinates: Array) -> Array:
@@ -162,7 +181,13 @@ def _transition(charts: Charts, phase: Phase, carry: Tree, row: Row, anchor: Arr
     )
 
 
-def _observation(charts: Charts, carry: Tree, row: Row, anchor: Array) -> _Observation:
+def _observation(
+    charts: Charts,
+    either: Callable[[Callable[[Phase], Tree]], Tree],
+    carry: Tree,
+    row: Row,
+    anchor: Array,
+) -> _Observation:
     steps, size = charts.steps, len(anchor)
 
     def local(s: Array, v: Array) -> Array:
@@ -170,7 +195,7 @@ def _observation(charts: Charts, carry: Tree, row: Row, anchor: Array) -> _Obser
             visit, _ = charts.visit(phase, charts.with_state(carry, s), row, v)
             return visit.carry, total_log_density(visit.sites.observed)
 
-        new_carry, observed = steps.either(row, compute)
+        new_carry, observed = either(compute)
         return observed + steps.log_seen(new_carry, row)
 
     def expand(function: Callable[[Array], Array], point: Array) -> tuple[Array, Array]:

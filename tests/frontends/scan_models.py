@@ -267,7 +267,6 @@ REFUSED = {
     "scale": (_under(lambda: handlers.scale(scale=2.0)), "scale.*'x'.*inside"),
     "scope": (_under(lambda: handlers.scope(prefix="a")), "scope.*'x'.*inside"),
     "obs_mask": (_stepping(_gappy), "'y_unobserved'.*handlers.mask"),
-    "nested scan": (_stepping(lambda x, _: walk(2, x)[0]), "scan.*Python loop"),
     "raw loop": (_stepping(_looped), "'x'.*Python loop"),
     "cond": (lambda y: cond(True, lambda _: walk(3), lambda _: walk(3), None), "cond.*jnp.where"),
     "short condition": (_short_condition, "'x'.*Predictive"),

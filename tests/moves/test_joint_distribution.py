@@ -11,12 +11,15 @@ import pytest
 import pgjax
 from pgjax.engine.iteration import Chain, Plan, Sweep, Tuning, iterate
 from pgjax.laws.coordinates import Chart
+from pgjax.moves import marginal as marginal_moves
 from pgjax.moves.hamiltonian import Metric
 from pgjax.moves.tries import Proposal
+from pgjax.targets.frame import Frame, Placed
 from pgjax.targets.guided import GuidedSteps
 from tests.exact import Mismatch, assert_same_means
 
 COUNT, LENGTH, REPEATS = 6000, 5, 6
+NAMES = "level", "sigma"
 
 # A nonlinear mean, a positive part with non-Gaussian noise, and a parameter in the observation.
 MODEL = pgjax.StateSpaceModel(
@@ -105,17 +108,39 @@ def given_path(key, target, anchor, state):
 
 def whole_iteration(key, target, anchor, state):
     """As `sample` makes it: a mixture of tries, then paired particles in blocks."""
-    plan = Plan("backward", None, Sweep(6, "killing", 2), continuous=("level", "sigma"), tries=8)
+    plan = Plan("backward", None, Sweep(6, "killing", 2), continuous=NAMES, tries=8)
+    return iterated(key, target, state, plan, anchor=anchor)
+
+
+def marginal(key, target, anchor, state):
+    """Two particles make the estimates noisy, and so any fault large."""
+    plan = Plan("marginal", None, continuous=NAMES, tries=4, marginal=Sweep(2, "systematic"))
+    return iterated(key, target, state, plan)
+
+
+def joint(key, target, anchor, state):
+    """With a frame whose every part is arbitrary."""
+    rng = np.random.default_rng(0)
+    gain, carry = 0.3 * rng.normal(size=(LENGTH, 2, 2)), 0.5 * rng.normal(size=(LENGTH, 4, 2))
+    factor = np.tile([[0.4, 0.0], [0.1, 0.35]], (LENGTH, 1, 1))
+    matrices = gain.mT, factor.mT, np.linalg.inv(factor).mT, gain, factor, carry
+    slopes = 0.2 + 0.2 * rng.normal(size=(3, 2, LENGTH, 2))
+    frame = jax.tree.map(jnp.asarray, Frame(np.array([0, -0.7]), anchor.path, *matrices, *slopes))
+    return iterated(key, target, state, Plan("joint", None, continuous=NAMES), frame=frame)
+
+
+def iterated(key, target, state, plan, **tuning):
     factors = jnp.array([[[0.6, 0.0], [0.1, 0.3]], [[0.2, 0.0], [0.0, 0.5]]])
     centres, shares = jnp.array([[0.0, -0.7], [0.5, -1.0]]), jnp.array([0.7, 0.3])
     proposal = Proposal(jnp.log(shares), centres, factors, jnp.linalg.inv(factors))
-    chain = Chain(state.theta, state.path, Metric(*jnp.zeros(4)))
-    chain, info = iterate(key, target, plan, Tuning(anchor, proposal), chain, False)
+    chain = Chain(state.theta, state.path, Metric(jnp.array([0.3, 0.2]), -1.2, 0.0, 0.0))
+    chain, info = iterate(key, target, plan, Tuning(proposal=proposal, **tuning), chain, False)
     return state._replace(theta=chain.theta, path=chain.path, status=info.failed_at + 1)
 
 
 @pytest.mark.parametrize(
-    "move", [guided_sweep, whitened_tries, whitened_gradient, given_path, whole_iteration]
+    "move",
+    [guided_sweep, whitened_tries, whitened_gradient, given_path, whole_iteration, marginal, joint],
 )
 def test_each_move_keeps_the_joint_law_with_a_good_and_a_bad_anchor(move, prior_draws):
     check = runner(move, prior_draws)
@@ -130,6 +155,7 @@ def test_each_move_keeps_the_joint_law_with_a_good_and_a_bad_anchor(move, prior_
         (whitened_gradient, GuidedSteps, "_log_determinant"),
         (guided_sweep, Chart, "log_jacobian"),
         (given_path, Chart, "log_jacobian"),
+        (joint, Placed, "log_stretch"),
     ],
 )
 def test_dropping_a_jacobian_fails(move, owner, dropped, prior_draws, monkeypatch):
@@ -137,3 +163,14 @@ def test_dropping_a_jacobian_fails(move, owner, dropped, prior_draws, monkeypatc
     fresh = dataclasses.replace(MODEL)  # so that nothing compiled before is reused
     with pytest.raises(Mismatch):
         runner(move, prior_draws, fresh)(1)
+
+
+def test_a_fresh_estimate_at_the_current_theta_fails(prior_draws, monkeypatch):
+    estimates = marginal_moves.estimates
+
+    def never_pinned(keys, model, thetas, path, pinned, *sweep):
+        return estimates(keys, model, thetas, path, jnp.zeros_like(pinned), *sweep)
+
+    monkeypatch.setattr(marginal_moves, "estimates", never_pinned)
+    with pytest.raises(Mismatch):
+        runner(marginal, prior_draws)(1)

@@ -1,0 +1,210 @@
+"""Degenerate, wide, finite and partly discrete states at the defaults, against exact answers."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import special, stats
+
+import pgjax
+from pgjax.frontends.problem import pose
+from pgjax.targets import enumeration
+from tests import models
+from tests.exact import (
+    Mismatch,
+    assert_chain_gaussian,
+    assert_chain_mean,
+    assert_frequencies,
+    forward_backward,
+    kalman_smoother,
+)
+
+KEY = jax.random.key(0)
+Y = np.array([2.0, 0.5, np.nan, 2.2, -0.4, 1.0, 0.3, -1.5])
+
+
+def fit(model, y, **options):
+    return pgjax.sample(KEY, model, y, progress=False, **options)
+
+
+def degenerate(slope, shock):
+    system = models.linear(len(Y), 0.0, slope, np.outer(shock, shock), np.eye(len(shock))[:1], 0.5)
+    system.state_noise[0] = np.eye(len(shock))
+    return system
+
+
+@pytest.mark.parametrize(
+    ("model", "system", "memory"),
+    [
+        pytest.param(
+            models.INDEPENDENT, degenerate([[1.2, -0.5], [1, 0]], [0.7, 0]), 2, id="AR(2)"
+        ),
+        pytest.param(
+            models.CORRELATED,
+            degenerate([[-1, -1, -1], [1, 0, 0], [0, 1, 0]], [0.3, 0, 0]),
+            3,
+            id="seasonal",
+        ),
+        pytest.param(
+            models.CORRELATED,
+            degenerate([[0.6, 1], [0, 0]], [0.7, 0.3]),
+            None,
+            id="ARMA",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_transition_without_noise_in_some_directions(model, system, memory):
+    x, exact = (
+        fit(model, Y[:, None], inputs=system._asdict()).states["x"],
+        kalman_smoother(system, Y),
+    )
+    assert_chain_gaussian(x.values, exact.mean, exact.covariance)
+    if memory:
+        np.testing.assert_allclose(x[:, :, 1:, 1], x[:, :, :-1, 0], atol=1e-5)
+
+
+def test_noise_that_turns_up_where_none_was_found_is_no_density():
+    model = pgjax.StateSpaceModel(
+        {},
+        lambda p, u: dist.Normal(jnp.zeros(2)),
+        lambda p, x, u: dist.Normal(x, jnp.array([1.0, x[0] > 5])),
+        lambda p, x, u: dist.Normal(x[0]),
+    )
+    target = pose(model, Y[:2]).build()
+    path = jax.tree.map(jnp.ones_like, target.blank_path())
+    assert np.isfinite(target.log_density({}, path))
+    assert np.isnan(target.log_density({}, jax.tree.map(lambda a: 6 * a, path)))
+
+
+@pytest.mark.parametrize("width", [10, pytest.param(50, marks=pytest.mark.slow)])
+def test_a_wide_gaussian_state_with_an_unknown_drift(width):
+    rng, noise = np.random.default_rng(0), 0.3 * (0.4 + 0.6 * np.eye(width))
+    y = rng.normal(0.5, 1, (5, width))
+    y[1, ::2] = np.nan
+    model = pgjax.StateSpaceModel(
+        {"drift": dist.Normal()},
+        lambda p, u: dist.MultivariateNormal(jnp.zeros(width), noise),
+        lambda p, x, u: dist.MultivariateNormal(p["drift"] + 0.7 * jnp.roll(x, 1), noise),
+        lambda p, x, u: dist.Normal(x, 0.8),
+    )
+    slope = np.block(
+        [[np.eye(1, width + 1)], [np.ones((width, 1)), 0.7 * np.roll(np.eye(width), 1, 0)]]
+    )
+    system = models.linear(
+        5, 0.0, slope, np.pad(noise, (1, 0)), np.eye(width + 1)[1:], 0.64 * np.eye(width)
+    )
+    system.state_noise[0, 0, 0] = 1.0
+    exact, result = kalman_smoother(system, y), fit(model, y)
+    kept = [i for i in range(len(exact.mean)) if i == 0 or i % (width + 1)]
+    draws = np.dstack([result.posterior["drift"], result.states["x"].values.reshape(4, 1000, -1)])
+    assert result.attrs["method"] == "joint"
+    assert_chain_gaussian(
+        draws, exact.mean[kept], exact.covariance[np.ix_(kept, kept)], pairs=width == 10
+    )
+
+
+def test_a_switching_level_has_the_guide_on_its_continuous_part():
+    y, matrix, jumps = Y[:6], np.array([[0.8, 0.2], [0.3, 0.7]]), np.array([-0.6, 0.6])
+
+    def transition(p, x, u):
+        regime = numpyro.sample("regime", dist.Categorical(jnp.asarray(matrix)[x["regime"]]))
+        mean = 0.5 * x["level"] + jnp.asarray(jumps)[regime]
+        return {"regime": regime, "level": numpyro.sample("level", dist.Normal(mean, p["sd"]))}
+
+    model = pgjax.StateSpaceModel(
+        {"sd": dist.LogNormal(-0.7, 0.4)},
+        lambda p, u: {"regime": dist.Bernoulli(0.5), "level": dist.Normal()},
+        transition,
+        lambda p, x, u: dist.Normal(x["level"], 0.7),
+    )
+    scores, means = [], []
+    for log_sd, path in itertools.product(
+        np.linspace(-2.5, 1, 15), itertools.product((0, 1), repeat=6)
+    ):
+        system = models.linear(6, np.c_[jumps[[*path]]], 0.5, np.exp(2 * log_sd), 1.0, 0.49)
+        system.offset[0], system.state_noise[0] = 0.0, 1.0
+        law = kalman_smoother(system, y)
+        steps = np.log(matrix[path[:-1], path[1:]]).sum()
+        scores.append(law.log_likelihood + steps + stats.norm.logpdf(log_sd, -0.7, 0.4))
+        means.append(np.r_[log_sd, path, law.mean, path * law.mean])
+    result = fit(model, y)
+    regime, level = result.states["regime"].values, result.states["level"].values
+    draws = np.dstack([np.log(result.posterior["sd"]), regime, level, regime * level])
+    assert result.attrs["guide"] and "whitened_tries" in result.attrs["moves"]
+    assert_chain_mean(draws, special.softmax(scores) @ np.array(means), precision=0.025)
+
+
+SWITCHING = pgjax.models.markov_switching_ar(
+    Y, order=1, means=[-0.5, 1.0], matrix=[[0.7, 0.3], [0.1, 0.9]], phi=[0.6], sigma=0.9
+)
+
+
+def check_enumerated_paths():
+    """Two series, each of a first regime and then one for each of its two states."""
+    series = [Y[3:6], Y[5:]]
+    target, tables = SWITCHING.condition(series, panel=True), []
+    for y in series:
+        table = np.zeros((2, 2, 2))
+        for path in np.ndindex(2, 2, 2):
+            gaps, matrix = y - np.array([-0.5, 1.0])[[*path]], SWITCHING.prior["matrix"]
+            prior = [0.25, 0.75][path[0]] * matrix[path[:-1], path[1:]].prod()
+            table[path] = prior * stats.norm.pdf(gaps[1:], 0.6 * gaps[:-1], 0.9).prod()
+        tables.append(table)
+    paths, terms = jax.jit(
+        lambda keys: jax.lax.map(lambda k: enumeration.draw_path(k, target, {}), keys)
+    )(jax.random.split(KEY, 40_000))
+    columns = [
+        paths[n][:, t]
+        for first in (0, 2)
+        for n, t in (("oldest", first), ("regime", first), ("regime", first + 1))
+    ]
+    joint = np.multiply.outer(*tables)
+    assert_frequencies(np.column_stack(columns), joint / joint.sum())
+    assert terms[0].sum() == pytest.approx(np.log(joint.sum()), rel=1e-5)
+
+
+def test_enumeration_draws_the_exact_paths_of_a_panel_with_a_lagged_regime():
+    check_enumerated_paths()
+
+
+def test_enumeration_that_draws_each_parent_evenly_fails(monkeypatch):
+    forward = enumeration._forward
+    monkeypatch.setattr(enumeration, "_forward", lambda *a: (*forward(*a)[:2], 0 * forward(*a)[2]))
+    with pytest.raises(Mismatch):
+        check_enumerated_paths()
+
+
+def test_enumeration_keeps_a_state_that_the_past_all_but_rules_out():
+    """The first state has odds of e^-200 after one time, and e^+200 after the third."""
+    model = pgjax.StateSpaceModel(
+        {},
+        lambda p, u: dist.Bernoulli(0.5),
+        lambda p, x, u: dist.Bernoulli(1.0 * x),
+        lambda p, x, u: dist.Normal(20.0 * x),
+    )
+    result = fit(model, [20.0, 0.0, 0.0])
+    assert result.attrs["method"] == "enumeration" and not result.states["x"].any()
+
+
+@pytest.mark.slow
+def test_enumeration_with_more_parameters_than_tries_can_cover():
+    """Of eighteen parameters, one matters; the others must keep their prior."""
+    matrix, y = np.array([[0.9, 0.1], [0.3, 0.7]]), np.nan_to_num(Y)
+    model = pgjax.StateSpaceModel(
+        {"b": dist.Normal(jnp.zeros(18))},
+        lambda p, u: dist.Bernoulli(0.5),
+        lambda p, x, u: dist.Categorical(jnp.asarray(matrix)[x]),
+        lambda p, x, u: dist.Normal(x * p["b"][0]),
+    )
+    grid, result = np.linspace(-5, 5, 200), fit(model, y)
+    scores = [
+        forward_backward(np.ones(2), matrix, stats.norm.pdf(y[:, None], [0, b]))[1] for b in grid
+    ]
+    expected = np.eye(18)[0] * (special.softmax(scores - grid**2 / 2) @ grid)
+    assert result.attrs["moves"] == "enumeration_hamiltonian"
+    assert_chain_mean(result.posterior["b"], expected, precision=0.04)
