@@ -4,13 +4,15 @@ Keys derive from the chain and the iteration, so the size of a chunk does not ch
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pgjax.engine import spread
 from pgjax.engine.compiler import compiled
 from pgjax.engine.iteration import Chain, Info, Plan, Tuning, iterate
 from pgjax.engine.planner import work
@@ -22,7 +24,7 @@ from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import unconstrain
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES, _ALL_CHUNKS_BYTES = 1 << 20, 1 << 28  # of the paths of one chain, and of all
 _CHUNK_DRAWS = 200
 _CHUNK_WORK = 20_000_000  # particle steps per chain: a fraction of a second
 _MOST_INTERLEAVED = 16  # particles; with more, a CPU gains nothing from vectorising chains
@@ -70,27 +72,39 @@ def advance(
     key: Array, model: ModelTarget, run: Run, count: int, *, thinning: int = 1, adapt: bool
 ) -> Iterator[tuple[Run, Batch]]:
     """Make `count` iterations, keeping every `thinning`-th, and yield after each chunk."""
-    plan, num_chains = run.plan, trees.length(run.chains)
-    group = _group_size(plan, num_chains)
+    plan, num_chains, first = run.plan, trees.length(run.chains), run.iteration
+    own, mesh = spread.own_share(num_chains), spread.local_mesh()
+    group = _group_size(plan, -(-len(own) // spread.workers()))
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(run.chains.path)) // num_chains
-    rows = int(np.clip(_CHUNK_BYTES // size, 1, _CHUNK_DRAWS))
+    # Neither number depends on the layout, or the sums of warm-up would round differently.
+    rows = int(np.clip(min(_CHUNK_BYTES, _ALL_CHUNKS_BYTES // num_chains) // size, 1, _CHUNK_DRAWS))
     kept = int(np.clip(_CHUNK_WORK // (work(model, plan) * thinning), 1, rows))
-    end, tuning = run.iteration + count, jax.device_put(run.tuning)
-    while run.iteration < end:
-        steps = min(kept * thinning, end - run.iteration)
+    width = group * jax.local_device_count()
+    jobs = np.pad(own, (0, -len(own) % width), "edge").reshape(-1, width)
+    everywhere = mesh and jax.NamedSharding(mesh, jax.P())
+    key, model, tuning = jax.device_put((key, model, run.tuning), everywhere)
+
+    def chunk(run: Run, steps: int, ids: np.ndarray) -> tuple[Chain, Batch]:
         schedule = np.array([run.iteration, steps, thinning, adapt], np.int32)
-        results = []
-        for first in range(0, num_chains, group):
-            ids = np.arange(first, first + group, dtype=np.int32)
-            chains = jax.tree.map(lambda a, ids=ids: a[ids], run.chains)
-            results.append(_chunk(key, ids, model, tuning, chains, schedule, plan, rows))
-        chains, batch = _gather(results, steps // thinning)
+        made = _chunk(
+            key, ids, model, tuning, trees.on_host(run.chains, ids), schedule, plan, rows, mesh
+        )
+        chains, batch = jax.tree.map(np.asarray, made)
+        draws, evidence = jax.tree.map(lambda a: a[: steps // thinning].swapaxes(0, 1), batch[:2])
+        return chains, batch._replace(draws=draws, evidence=evidence if adapt else None)
+
+    while run.iteration < first + count:
+        steps = min(kept * thinning, first + count - run.iteration)
+        prepare = partial(chunk, run, 0, jobs[0]) if run.iteration == first else None
+        results = spread.each(partial(chunk, run, steps), list(jobs), prepare)
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts)[: len(own)], *results)
+        chains, batch = trees.on_host(spread.from_all_hosts(joined), slice(num_chains))
         run = run._replace(chains=chains, iteration=run.iteration + steps)
         yield run, batch
 
 
 def _group_size(plan: Plan, num_chains: int) -> int:
-    """How many chains to vectorise together."""
+    """How many of one worker's chains to vectorise together."""
     if jax.default_backend() != "cpu":
         return num_chains
     if plan.method == "joint":  # chains then share each read of the frame's matrices
@@ -101,17 +115,31 @@ def _group_size(plan: Plan, num_chains: int) -> int:
     return max(size for size in (1, 3, 4, 5, 6, 7, 8) if num_chains % size == 0)
 
 
-def _gather(results: list[tuple[Chain, Batch]], kept: int) -> tuple[Chain, Batch]:
-    def on_host(chains: Chain, batch: Batch) -> tuple[Chain, Batch]:
-        chains, batch = jax.tree.map(np.asarray, (chains, batch))
-        draws, evidence = jax.tree.map(lambda a: a[:kept].swapaxes(0, 1), batch[:2])
-        return chains, batch._replace(draws=draws, evidence=evidence)
-
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *(on_host(*r) for r in results))
-
-
-@compiled("plan", "rows")
+@compiled("plan", "rows", "mesh")
 def _chunk(
+    key: Array,
+    ids: Array,
+    model: ModelTarget,
+    tuning: Tuning,
+    chains: Chain,
+    schedule: Array,
+    plan: Plan,
+    rows: int,
+    mesh: Any,
+) -> tuple[Chain, Batch]:
+    """Each device of the `mesh`, if there is one, runs its own group."""
+    group = partial(run_group, plan=plan, rows=rows)
+    if mesh is not None:
+        same, split, by_row = jax.P(), jax.P("chains"), jax.P(None, "chains")
+        results = split, Batch._make([by_row, by_row, split, split, split, split])
+        arguments = same, split, same, same, split, same
+        group = jax.shard_map(
+            group, mesh=mesh, in_specs=arguments, out_specs=results, check_vma=False
+        )
+    return group(key, ids, model, tuning, chains, schedule)
+
+
+def run_group(
     key: Array,
     ids: Array,
     model: ModelTarget,

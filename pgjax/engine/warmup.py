@@ -18,6 +18,7 @@ from pgjax.numerics import trees
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 
+_PLENTY = 1900  # draws in a window, as many chains have in the first
 _PINNED = 0.93  # the correlation of successive draws, from which θ needs some 30 for a new one
 # Where windows end, as shares of warm-up. A metric needs several rounds to find unequal scales.
 _METRIC_WINDOWS = (0.01, 0.02, 0.03, 0.05, 0.08, 0.12, 0.2, 0.3, 0.45, 0.6, 0.85, 1.0)
@@ -59,7 +60,8 @@ class Warmup:
             report(int(batch.done[0]))
         run = run._replace(unavailable=run.unavailable + window.failures)
         run, plan, done = self._tuned(run, window, share), run.plan, share == 1
-        if _REPLANNED[0] <= share <= _REPLANNED[1] and window.iterations >= 10:
+        informed = share >= _REPLANNED[0] or (plan.tries and len(window.z) >= _PLENTY)
+        if informed and share <= _REPLANNED[1] and window.iterations >= 10:
             run = self._replanned(run, window, share)
             done = self._may_end_early and run.plan == plan and _is_tuned(run, window, share)
         elif share > _REPLANNED[1] and window.iterations >= 100 and self._options.is_free:
@@ -114,7 +116,7 @@ def _is_tuned(run: Run, window: Window, share: float) -> bool:
     plan = run.plan
     if (plan.hamiltonian and plan.continuous) or (plan.plain and not plan.guided):
         return False
-    settled = share >= _POOLED_FROM or not window.skewed
+    settled = share >= _POOLED_FROM or len(window.z) >= _PLENTY or not window.skewed
     return settled and window.correlation < (0.7 if plan.marginal else 0.4)
 
 

@@ -19,6 +19,7 @@ import numpy as np
 from pgjax.engine.chunks import Run
 from pgjax.engine.iteration import Chain, Plan, Sweep, Tuning
 from pgjax.engine.precision import log_terms_at
+from pgjax.engine.spread import wait_for_all_hosts
 from pgjax.inference import archive
 from pgjax.inference.store import Store, Tally
 from pgjax.kernels.gibbs import Update
@@ -53,6 +54,12 @@ class Checkpoint:
         self._folder, self._written_at, self._failing = Path(folder), time.monotonic(), False
         self._latest: Tally | None = None
         self._state = self._opened(identity)
+        # All hosts read the folder, and only then does the first one write to it.
+        wait_for_all_hosts("checkpoint read")
+        self._writes = jax.process_index() == 0
+        if self._writes and "run" not in self._state:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            archive.write(self._folder / _STATE, self._state)
 
     @property
     def is_double(self) -> bool:
@@ -91,7 +98,7 @@ class Checkpoint:
         """Write what is new, if `now` or a write is due. A failure is tried again next time."""
         tally, start = store.tally, self._state["draws"]
         due = now or time.monotonic() > self._written_at + SECONDS_BETWEEN_WRITES
-        if not due or tally is self._latest or tally.draws < start:
+        if not (due and self._writes) or tally is self._latest or tally.draws < start:
             return
         state = self._state | {
             "precision": jax.numpy.result_type(float).name,
@@ -127,10 +134,12 @@ class Checkpoint:
             for entry in self._folder.glob("*"):
                 if entry.name != _STATE + archive.PARTIAL:
                     raise self._refusal(f"holds {entry.name} but no {_STATE}")
-            state = {"pgjax_format": FORMAT, "id": uuid.uuid4().hex, "identity": identity}
-            self._folder.mkdir(parents=True, exist_ok=True)
-            archive.write(self._folder / _STATE, state := state | {"draws": 0})
-            return state
+            return {
+                "pgjax_format": FORMAT,
+                "id": uuid.uuid4().hex,
+                "identity": identity,
+                "draws": 0,
+            }
         state = self._read(_STATE)
         if (version := state.get("pgjax_format")) != FORMAT:
             raise self._refusal(f"has format {version}, which needs a newer pgjax than this")

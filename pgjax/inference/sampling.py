@@ -96,6 +96,7 @@ def sample(
     check_count("num_samples", num_samples, thinning)
     counts = map(int, (num_chains, num_samples // thinning, thinning, path_spacing(keep_paths)))
     keep, problem = Keep(*counts), pose(model, y, inputs, panel)
+    progress = progress and jax.process_index() == 0
     double, first = problem.needs_double, problem.build()
     check_room(first, problem.labels, keep, 8 if double or jax.config.read("jax_enable_x64") else 4)
     given = starting_values(init, first.layout, num_chains)

@@ -1,0 +1,80 @@
+"""Spreading groups of chains over cores, local devices and hosts.
+
+Every host makes the same choices from the same gathered draws, so nothing else is exchanged.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from pgjax.numerics.fusion import cores
+from pgjax.numerics.trees import Tree
+
+
+def workers() -> int:
+    """How many groups this host runs at once."""
+    return cores() if _uses_threads() else jax.local_device_count()
+
+
+def _uses_threads() -> bool:
+    """CPU devices cannot be added once JAX has started, so threads stand in for them."""
+    return jax.default_backend() == "cpu" and jax.local_device_count() == 1
+
+
+def local_mesh() -> Any:
+    return (
+        jax.sharding.Mesh(jax.local_devices(), "chains") if jax.local_device_count() > 1 else None
+    )
+
+
+def own_share(num_chains: int) -> np.ndarray:
+    """This host's chains. The last one is repeated, so that all hosts have as many."""
+    size = -(-num_chains // jax.process_count())
+    return np.minimum(jax.process_index() * size + np.arange(size, dtype=np.int32), num_chains - 1)
+
+
+def each(
+    function: Callable[[Any], Tree], jobs: Sequence[Any], prepare: Callable[[], Any] | None
+) -> list[Tree]:
+    """`function` of each job. `prepare` must trace it first, as NumPyro's handlers are global."""
+    if not _uses_threads() or min(cores(), len(jobs)) == 1:
+        return [function(job) for job in jobs]
+    double, pool = jax.config.read("jax_enable_x64"), ThreadPoolExecutor(cores())
+
+    def in_this_precision(work: Callable[..., Tree], *args: Any) -> Tree:
+        with jax.enable_x64(double):
+            return work(*args)
+
+    try:
+        if prepare is not None:
+            pool.submit(in_this_precision, prepare).result()
+        return list(pool.map(partial(in_this_precision, function), jobs))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def from_all_hosts(tree: Tree) -> Tree:
+    """Join the hosts' arrays along their first axis, in one exchange."""
+    if jax.process_count() == 1:
+        return tree
+    leaves, structure = jax.tree.flatten(tree)
+    own = np.frombuffer(b"".join(leaf.tobytes() for leaf in leaves), np.uint8)
+    everyone = np.asarray(multihost_utils.process_allgather(own))
+    pieces = np.split(everyone, np.cumsum([leaf.nbytes for leaf in leaves])[:-1], axis=1)
+    joined = [
+        np.frombuffer(piece.tobytes(), leaf.dtype).reshape(
+            len(everyone) * len(leaf), *leaf.shape[1:]
+        )
+        for piece, leaf in zip(pieces, leaves, strict=True)
+    ]
+    return jax.tree.unflatten(structure, joined)
+
+
+def wait_for_all_hosts(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)

@@ -1,0 +1,141 @@
+"""Threads, devices and hosts give the same posterior, and the iteration lowers for a GPU."""
+
+import dataclasses
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import pgjax
+from pgjax.engine import chunks, planner, spread
+from pgjax.engine.adaptation import first_metric, proposal_at
+from pgjax.engine.iteration import Chain, Tuning
+from pgjax.engine.search import Peak
+from pgjax.frontends.problem import pose
+from pgjax.inference import archive
+from tests import models
+from tests.exact import assert_chain_gaussian
+
+
+def sample(**options):
+    options = {"num_chains": 5, "num_warmup": 100, "progress": False} | options
+    return pgjax.sample(jax.random.key(0), models.DRIFT, models.DRIFT_Y, **options)
+
+
+def assert_exact(fit):
+    draws, law = np.dstack([fit.posterior["drift"], fit.states["x"]]), models.drift_posterior()
+    assert_chain_gaussian(draws, law.mean, law.covariance)
+    assert len(np.unique(draws[:, -1, 0])) == len(draws)
+
+
+def python(code, *, before="", **environment):
+    code = f"import jax\n{before}\nfrom tests.engine.test_layouts import *\n{code}"
+    return subprocess.Popen([sys.executable, "-c", code], env=os.environ | environment)
+
+
+def test_threads_change_no_draw(monkeypatch):
+    fits = []
+    for count in 1, 3:
+        monkeypatch.setattr(spread, "cores", lambda count=count: count)
+        fits.append(sample())
+    assert_exact(fits[1])
+    np.testing.assert_array_equal(fits[0].states["x"], fits[1].states["x"])
+
+
+def test_many_chains_pool_a_short_warm_up():
+    fit = sample(num_chains=128, num_warmup=None, num_samples=100)
+    assert fit.attrs["num_warmup"] == 30
+    assert_exact(fit)
+
+
+def test_five_chains_on_three_devices_extend_a_checkpoint_from_one(tmp_path):
+    start = sample(num_samples=200, checkpoint=tmp_path)
+    code = f"assert jax.device_count() == 3; assert_exact(sample(checkpoint={str(tmp_path)!r}))"
+    assert python(code, JAX_NUM_CPU_DEVICES="3").wait() == 0
+    whole = sample(checkpoint=tmp_path)
+    np.testing.assert_array_equal(whole.states["x"][:, :200], start.states["x"])
+    assert_exact(whole)
+
+
+def two_hosts(code):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = "coordinator_bind_address={0!r}, heartbeat_timeout_seconds=10"
+    start = "jax.distributed.initialize({0!r}, 2, {1}, " + options + ")"
+    return [python(code, before=start.format(address, rank)) for rank in range(2)]
+
+
+def test_two_hosts_resume_after_one_is_killed(tmp_path):
+    call = f"sample(checkpoint={str(tmp_path)!r}, num_samples={{}})"
+    hosts = two_hosts(call.format(10**6))
+    try:
+        while not list(tmp_path.glob("draws-*.npz"))[1:] and hosts[0].poll() is None:
+            time.sleep(0.05)
+        hosts[1].kill()
+        assert hosts[0].wait(120) != 0 and hosts[1].wait() == -signal.SIGKILL
+        stored = archive.read(tmp_path / "state.npz")["draws"]
+        call = call.format(stored + 1000)
+        hosts = two_hosts(f"assert_exact({call})")
+        assert [host.wait(120) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
+    resumed = sample(checkpoint=tmp_path, num_samples=stored + 1000)
+    unbroken = sample(num_samples=stored + 1000)
+    assert stored > 0
+    np.testing.assert_allclose(
+        resumed.states["x"][:, :100], unbroken.states["x"][:, :100], atol=1e-3
+    )
+    assert_exact(resumed)
+
+
+COUNTS = [1, 3, 8, 5]
+
+
+@pytest.mark.parametrize(
+    ("model", "choose"),
+    [
+        (pgjax.models.stochastic_volatility(), partial(planner.guided_plan, stride=2, alone=False)),
+        (pgjax.models.sir(50, steps=2), partial(planner.marginal_plan, needed=64)),
+        (pgjax.models.markov_switching_ar(COUNTS, order=1), planner.enumerated_plan),
+    ],
+    ids=["guided and plain", "marginal", "enumeration"],
+)
+def test_the_iteration_lowers_for_cuda_without_callbacks(model, choose, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    target, options = pose(dataclasses.replace(model), COUNTS).build(), planner.Options()
+    plan, theta = (
+        choose(target, options, planner.plain_plan(target, options)),
+        target.layout.blank_theta(),
+    )
+    size = len(pgjax.unconstrained(target, theta))
+    peak = Peak(np.zeros(size), np.eye(size), None, 0.0, theta)
+    anchor = pgjax.Anchor(
+        np.zeros((4, 1), "f4"), np.zeros((4, size, 1), "f4"), np.zeros(size, "f4")
+    )
+    tuning = Tuning(anchor, proposal_at([peak], np.ones(size, bool), "f4"))
+    state = jax.tree.map(lambda a: np.stack([a] * 1024), (theta, target.blank_path()))
+    chains = Chain(*state, first_metric(np.ones(size, "f4"), 1024, tuned=True))
+
+    def chunk(key, chains, schedule):
+        ids = np.arange(1024, dtype=np.int32)
+        return jax.tree.leaves(
+            chunks.run_group(key, ids, target, tuning, chains, schedule, plan, 3)
+        )
+
+    leaves, structure = jax.tree.flatten(chains)
+    flat = jax.jit(lambda key, leaves, schedule: chunk(key, structure.unflatten(leaves), schedule))
+    exported = jax.export.export(flat, platforms=["cuda"])(
+        jax.random.key(0), leaves, np.ones(4, "i4")
+    )
+    text = "\n".join(line for line in exported.mlir_module().splitlines() if "#loc" not in line[:4])
+    assert "stablehlo.while" in text
+    assert not any(word in text for word in ("callback", "xla_cpu", "lapack", "infeed", "outfeed"))
