@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
+import xarray as xr
 from jax import Array, lax
 
 import pgjax
@@ -92,15 +93,20 @@ def tuned_pmmh(outbreak: Outbreak, pilot: Draws, size: int, count: int) -> Calla
     return run
 
 
-def compare(name: str, outbreak: Outbreak, keys: int, draws: int) -> None:
+def compare(name: str, outbreak: Outbreak, keys: int, warmup: int | None, draws: int) -> None:
     model = pgjax.models.sir(outbreak.population, outbreak.infected, **outbreak.priors)
 
-    def ours(seed: int) -> object:
+    def ours(seed: int) -> xr.DataTree:
         return pgjax.sample(
-            jax.random.key(seed), model, outbreak.y, num_samples=draws, progress=False
+            jax.random.key(seed),
+            model,
+            outbreak.y,
+            num_warmup=warmup,
+            num_samples=draws,
+            progress=False,
         )
 
-    def parameters(fit: object) -> Draws:
+    def parameters(fit: xr.DataTree) -> Draws:
         return {name: fit["posterior"][name].values for name in outbreak.priors}
 
     pilot, first = timed(lambda: ours(0))
@@ -131,6 +137,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--data", type=Path, help="a folder with the published series")
     parser.add_argument("--only", nargs="+", help="names of outbreaks")
     parser.add_argument("--keys", type=int, default=3)
+    parser.add_argument("--warmup", type=int, help="of pgjax; by default its own")
     parser.add_argument("--draws", type=int, default=1000, help="the peer gets three times as many")
     args = parser.parse_args(arguments)
     outbreaks = {
@@ -146,7 +153,7 @@ def main(arguments: list[str] | None = None) -> None:
     print("|---" + "|--:" * 7 + "|")
     for name, outbreak in outbreaks.items():
         if not args.only or name in args.only:
-            compare(name, outbreak, args.keys, args.draws)
+            compare(name, outbreak, args.keys, args.warmup, args.draws)
     print(footer())
 
 

@@ -2,10 +2,12 @@
 
 import gc
 import platform
+import re
 import resource
 import time
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,8 +25,14 @@ def first_and_best(call: Callable[[], Any], repeats: int = 2) -> tuple[float, fl
     return timed(call)[1], min(timed(call)[1] for _ in range(repeats))
 
 
+def peak_memory() -> float:
+    """Of this process, in GB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
 def footer() -> str:
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "numpyro"))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    device = jax.devices()[0].device_kind
-    return f"Python {platform.python_version()}, {versions}, {device}; peak memory {peak:.1f} GB"
+    listing = Path("/proc/cpuinfo")
+    names = re.findall("model name.*: (.*)", listing.read_text()) if listing.exists() else []
+    machine = f"{jax.devices()[0].device_kind} ({(names or [platform.machine()])[0]})"
+    return f"\nPython {platform.python_version()}, {versions}, {machine}; peak memory {peak_memory():.1f} GB"

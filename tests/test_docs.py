@@ -6,7 +6,7 @@ from pathlib import Path
 import jupytext
 import pytest
 
-from benchmarks import mixing, sweeps
+from benchmarks import __main__ as suite
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,9 +36,15 @@ def test_a_notebook_runs(notebook, monkeypatch):
     assert names["fit"].attrs["complete"] if "fit" in names else names["mcmc"].get_samples()
 
 
-def test_the_benchmarks_run_at_a_tiny_size(capsys):
-    sweeps.main(["--particles", "4", "--chains", "1", "--length", "10", "--work", "100"])
-    mixing.main(["--only", "volatility-short", "--keys", "1", "--warmup", "30", "--draws", "20"])
-    printed = capsys.readouterr().out
-    assert "geometric mean" in printed
-    assert "| volatility-short | 250 |" in printed
+def test_the_benchmark_suite_runs_at_a_tiny_size(tmp_path):
+    suite.main([str(tmp_path), "--tiny"])
+    report = (tmp_path / "benchmarks.md").read_text()
+    for row in (
+        "geometric mean",
+        "| volatility-short | 250 |",
+        "| town | 30 |",
+        "`stochvol`",
+        "jax 0.",
+    ):
+        assert row in report
+    assert (tmp_path / "mixing.png").stat().st_size

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from scipy import special, stats
 from statsmodels.datasets import nile
+from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 import pgjax
 from tests import models
@@ -228,3 +229,20 @@ def test_gaps_in_a_numpyro_model():
 
 def seen_after_the_scan(y):
     numpyro.sample("y", dist.Normal(scan_models.walk(len(y))[1], 1.0), obs=y)
+
+
+@pytest.mark.slow
+def test_rounding_does_not_bias_a_hundred_thousand_times():
+    rng, length = np.random.default_rng(0), 100_000
+    y = rng.normal(0, 0.3, length).cumsum() + rng.normal(size=length)
+    model = pgjax.models.local_level(y, noise_sd=1.0, level_sd=dist.Uniform(0.1, 1.0))
+    result = fit(model, y, num_particles=16, num_warmup=40, num_samples=100, keep_paths="summary")
+    peer = UnobservedComponents(y, "local level")
+    grid = np.linspace(0.285, 0.315, 31)
+    weights = special.softmax([peer.loglike(np.array([1.0, sd**2])) for sd in grid])
+    assert_chain_mean(result.posterior["level_sd"], weights @ grid, precision=3e-4)
+    smoothed = peer.smooth(np.array([1.0, (weights @ grid) ** 2]))
+    mean, sd = result.state_summary["x"].values
+    exact_sd = np.sqrt(smoothed.smoothed_state_cov[0, 0])
+    assert abs(np.mean((mean - smoothed.smoothed_state[0]) / exact_sd)) < 0.002
+    assert abs(np.mean(sd / exact_sd) - 1) < 0.01

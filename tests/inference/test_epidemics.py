@@ -135,7 +135,7 @@ def test_what_a_simulator_cannot_do_is_refused():
         )
 
 
-def test_a_start_that_explains_nothing_recovers_or_names_the_day():
+def test_a_start_that_explains_nothing_recovers():
     model = dataclasses.replace(
         pgjax.models.sir(10_000, 10, beta=dist.LogNormal(-1.0, 0.5), gamma=0.3, rho=0.5),
         observation=lambda p, x, u: dist.Binomial(x["I"], p["rho"]),
@@ -143,8 +143,14 @@ def test_a_start_that_explains_nothing_recovers_or_names_the_day():
     y = pd.Series([15, 42, 120, 330, 850, 1750], pd.date_range("2020-03-01", periods=6))
     fit = pgjax.sample(KEY, model, y, num_samples=200, progress=False)
     assert 1.8 < fit.posterior["beta"].mean() < 2.4
+
+
+@pytest.mark.slow
+def test_an_outbreak_that_no_start_explains_is_an_error_that_names_the_day():
+    model = dataclasses.replace(SIR, observation=lambda p, x, u: dist.Binomial(x["I"], p["rho"]))
+    y = pd.Series([1, PEOPLE + 1, 2], pd.date_range("2020-03-01", periods=3))
     with pytest.raises(pgjax.SamplingError, match=r"time 1 \(2020-03-02\).*impossible"):
-        pgjax.sample(KEY, model, y.replace(42, 10_001), progress=False)
+        pgjax.sample(KEY, model, y, progress=False)
 
 
 @pytest.mark.slow
