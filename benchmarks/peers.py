@@ -76,9 +76,8 @@ def main() -> None:
         through_sample(problem, 0, num_samples=args.draws)
         draws, seconds = timed(lambda: through_sample(problem, 0, num_samples=args.draws))
         ours = summarise(draws).ess.min() / seconds
-        print(
-            f"| `stochvol` | smallest ESS per second | {theirs:.0f} | {ours:.0f} | {ours / theirs:.0f} |"
-        )
+        cells = f"{theirs:.0f} | {ours:.0f} | {ours / theirs:.0f}"
+        print(f"| `stochvol` | smallest ESS per second | {cells} |")
     if (theirs := particles_seconds(problem.y)) is None:
         print("| `particles` | not installed | | | |")
     else:

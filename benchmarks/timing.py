@@ -35,4 +35,5 @@ def footer() -> str:
     listing = Path("/proc/cpuinfo")
     names = re.findall("model name.*: (.*)", listing.read_text()) if listing.exists() else []
     machine = f"{jax.devices()[0].device_kind} ({(names or [platform.machine()])[0]})"
-    return f"\nPython {platform.python_version()}, {versions}, {machine}; peak memory {peak_memory():.1f} GB"
+    python = f"Python {platform.python_version()}"
+    return f"\n{python}, {versions}, {machine}; peak memory {peak_memory():.1f} GB"
