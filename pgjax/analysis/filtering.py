@@ -15,10 +15,10 @@ from pgjax.engine.precision import double_precision, one_step
 from pgjax.frontends.functions import STATE
 from pgjax.frontends.problem import Model, pose
 from pgjax.inference.datasets import data_groups, dataset, tree
-from pgjax.inference.store import check_memory
+from pgjax.inference.store import check_particles
 from pgjax.kernels.backward import parent_carries
 from pgjax.kernels.forward import free_filter
-from pgjax.kernels.options import check_choice, check_key, check_system_size
+from pgjax.kernels.options import check_choice, check_count, check_key
 from pgjax.kernels.resampling import SCHEMES
 from pgjax.kernels.state import PGState
 from pgjax.numerics import trees
@@ -52,9 +52,8 @@ def particle_filter(
     check_choice("resampling", resampling, SCHEMES)
     problem = pose(model, y, inputs, panel)
     target = problem.build()
-    check_system_size(num_particles, target.length)
-    width = sum(leaf.size for leaf in jax.tree.leaves((target.layout.draw, target.layout.carry)))
-    check_memory(16 * num_particles * problem.labels.cells * (2 + width), "Lower num_particles.")
+    check_count("num_particles", num_particles, 2)
+    check_particles(target, num_particles, 1)
     with double_precision(partial(one_step, target)):
         target = problem.build()
         values = target.checked(dict(theta), None)[0]

@@ -82,6 +82,10 @@ def plain_plan(model: ModelTarget, options: Options) -> Plan:
             "A simulator that observes inside its step cannot follow an `update`. Remove that."
         )
     continuous = tuple(name for name in layout.continuous if name not in drawn)
+    if options.method == "marginal" and not continuous:
+        raise ValueError(
+            "The marginal move has no continuous parameter to move. Use method='trace'."
+        )
     # Tracing loses the early path to resampling, so it needs a scheme that resamples little.
     resampling = options.resampling or ("systematic" if method == "trace" else "multinomial")
     sweep = Sweep(options.num_particles or PLAIN_PARTICLES, resampling)

@@ -27,6 +27,8 @@ def path_update(
     """
     target = scan_target(model, model_args, model_kwargs)
     layout = target.layout
+    if layout.is_simulator:
+        raise ValueError("NUTS cannot move the parameters of a simulator. Use ParticleGibbs.")
     check_system_size(num_particles, layout.length)
     method = "trace" if layout.memory is None else "backward"
 

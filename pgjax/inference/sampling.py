@@ -20,7 +20,7 @@ from pgjax.inference.checkpoint import Checkpoint, digest
 from pgjax.inference.health import MixingWarning
 from pgjax.inference.result import as_tree
 from pgjax.inference.starts import starting_values
-from pgjax.inference.store import Keep, Store, Tally, check_room, path_spacing
+from pgjax.inference.store import Keep, Store, Tally, check_particles, check_room, path_spacing
 from pgjax.inference.summary import print_summary
 from pgjax.kernels.gibbs import Update
 from pgjax.kernels.options import check_count, check_key
@@ -63,7 +63,7 @@ def sample(
             By default 1,000, or as few as 150 if the draws are by then nearly independent.
         num_samples: iterations after warm-up; `num_samples // thinning` of them are kept.
         num_particles: at least 2. Here and in the next two, None lets pgjax choose.
-        method: "backward", "ancestor" or "trace".
+        method: "backward", "ancestor" or "trace"; or "marginal", to move θ by filters.
         resampling: "multinomial", "killing" or "systematic".
         guide: whether to derive a look-ahead proposal, and keep it if it helps.
         update: `update(key, theta, path, y)` returns exact draws of some parameters given the
@@ -99,6 +99,7 @@ def sample(
     progress = progress and jax.process_index() == 0
     double, first = problem.needs_double, problem.build()
     check_room(first, problem.labels, keep, 8 if double or jax.config.read("jax_enable_x64") else 4)
+    check_particles(first, options.num_particles, keep.num_chains)
     given = starting_values(init, first.layout, num_chains)
     saved = None
     if checkpoint is not None:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from pgjax.engine import spread
 from pgjax.engine.chunks import Batch, Run
 from pgjax.frontends.functions import STATE
 from pgjax.frontends.labels import Labels
-from pgjax.kernels.options import check_count
+from pgjax.kernels.options import check_count, check_system_size
 from pgjax.numerics import trees
 from pgjax.targets.model import ModelTarget
 
@@ -136,13 +137,25 @@ def check_room(target: ModelTarget, labels: Labels, keep: Keep, itemsize: int) -
     check_memory(keep.num_chains * (paths + rest) * itemsize, remedy)
 
 
+def check_particles(target: ModelTarget, num_particles: int | None, num_chains: int) -> None:
+    """A system holds draws, carries, noise, weights and ancestors, in up to 8 bytes each."""
+    if num_particles is not None:
+        check_system_size(num_particles, target.length)
+        width = sum(
+            leaf.size for leaf in jax.tree.leaves((target.layout.draw, target.layout.carry))
+        )
+        at_once = min(num_chains, spread.workers())
+        size = 8 * (2 + width) * num_particles * target.length * at_once
+        check_memory(size, "Lower num_particles.", "The particles")
+
+
 _outputs = jax.jit(ModelTarget.outputs)
 
 
-def check_memory(needed: float, remedy: str) -> None:
+def check_memory(needed: float, remedy: str, what: str = "The draws") -> None:
     if needed > _MEMORY_SHARE * (total := _total_memory()):
         raise MemoryError(
-            f"The draws would take {needed / 1e9:,.1f} GB, over {_MEMORY_SHARE:.0%} of the "
+            f"{what} would take {needed / 1e9:,.1f} GB, over {_MEMORY_SHARE:.0%} of the "
             f"{total / 1e9:,.1f} GB of memory here. {remedy}"
         )
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ import xarray as xr
 import pgjax
 from pgjax.inference import archive, checkpoint, store
 from tests import models
+from tests.exact import assert_chain_gaussian
 
 
 def sample(seed=0, model=models.DRIFT, y=models.DRIFT_Y, **options):
@@ -71,6 +73,7 @@ def test_a_run_resumes_from_before_any_write(write, tmp_path, unbroken, eager, m
 def test_real_kills_in_warm_up_and_in_sampling(tmp_path, unbroken):
     code = f"""if True:
         import time
+from pathlib import Path
         from tests.inference.test_long_runs import archive, checkpoint, sample
         checkpoint.SECONDS_BETWEEN_WRITES, sync = 0.0, archive.os.fsync
         archive.os.fsync = lambda file: (time.sleep(0.3), sync(file))
@@ -183,6 +186,15 @@ def test_ctrl_c_returns_the_draws_so_far(tmp_path, unbroken, monkeypatch):
 def test_draws_that_cannot_fit_are_refused_at_once():
     with pytest.raises(MemoryError, match=r"8,0\d\d\.\d GB.*keep_paths"):
         sample(y=np.zeros(100_000), num_samples=10_000_000)
+
+
+def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path):
+    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
+    stored = archive.read(tmp_path / "draws-000000000.npz")["groups"]
+    fit = sample(num_samples=2000, checkpoint=tmp_path)
+    np.testing.assert_array_equal(fit.states["x"][:, :20], stored["states"]["x"])
+    law, draws = models.drift_posterior(), np.dstack([fit.posterior["drift"], fit.states["x"]])
+    assert_chain_gaussian(draws, law.mean, law.covariance)
 
 
 @pytest.mark.parametrize("keep_paths", [7, "summary"])
