@@ -3,7 +3,6 @@
 taskset -c 0 python -m benchmarks.epidemic [--data FOLDER]
 """
 
-import argparse
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +16,8 @@ import xarray as xr
 from jax import Array, lax
 
 import pgjax
-from benchmarks.mixing import Draws, disagreement, summarise
-from benchmarks.timing import footer, timed
+from benchmarks.mixing import Draws, disagreement, print_row, run_table, summarise
+from benchmarks.timing import timed
 
 
 class Outbreak(NamedTuple):
@@ -124,38 +123,18 @@ def compare(name: str, outbreak: Outbreak, keys: int, warmup: int | None, draws:
         whole = summarise(parameters(fit) | {"x": fit["states"]["I"].values})
         rates = theirs.ess.min() / peer_seconds, whole.ess.min() / seconds
         rows.append((*rates, whole.r_hat, disagreement(own, theirs)))
-    (peer_rate, rate, _, _), (_, _, r_hat, gap) = np.median(rows, 0), np.max(rows, 0)
-    print(
-        f"| {name} | {len(outbreak.y)} | {peer_rate:.1f} | {rate:.1f} | {rate / peer_rate:.1f} "
-        f"| {r_hat:.3f} | {gap:.1f} | {first:.1f} |",
-        flush=True,
-    )
+    print_row(name, len(outbreak.y), rows, first)
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="a folder with the published series")
-    parser.add_argument("--only", nargs="+", help="names of outbreaks")
-    parser.add_argument("--keys", type=int, default=3)
-    parser.add_argument("--warmup", type=int, help="of pgjax; by default its own")
-    parser.add_argument("--draws", type=int, default=1000, help="the peer gets three times as many")
-    args = parser.parse_args(arguments)
-    outbreaks = {
+def load(folder: Path | None) -> dict[str, Outbreak]:
+    if folder:
+        in_bed = pd.read_csv(folder / "boarding_school_flu.csv")["in_bed"].to_numpy()
+        return {"influenza": Outbreak(in_bed, 763, 3, 2.0, 0.5)}
+    return {
         "town": simulated(5000, 5, 0.9, 0.35, 30),
         "million": simulated(10**6, 20, 0.45, 0.2, 90),
     }
-    if args.data:
-        in_bed = pd.read_csv(args.data / "boarding_school_flu.csv")["in_bed"].to_numpy()
-        outbreaks = {"influenza": Outbreak(in_bed, 763, 3, 2.0, 0.5)}
-    print(
-        "| outbreak | T | PMMH | pgjax | ratio | worst R-hat | gap in means, SE | first call, s |"
-    )
-    print("|---" + "|--:" * 7 + "|")
-    for name, outbreak in outbreaks.items():
-        if not args.only or name in args.only:
-            compare(name, outbreak, args.keys, args.warmup, args.draws)
-    print(footer())
 
 
 if __name__ == "__main__":
-    main()
+    run_table(__doc__, "PMMH", load, compare)

@@ -4,8 +4,9 @@ taskset -c 0 python -m benchmarks.mixing [--data FOLDER]
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import arviz as az
 import jax
@@ -68,30 +69,40 @@ def compare(
         ours, theirs = summarise({name: ours[name] for name in theirs}), summarise(theirs)
         rates = theirs.ess.min() / peer_seconds, ours.ess.min() / seconds
         rows.append((*rates, ours.r_hat, disagreement(ours, theirs)))
+    print_row(name, len(problem.y), rows, first)
+
+
+def print_row(name: str, length: int, rows: list[tuple[float, ...]], first: float) -> None:
+    """`rows` has, for each key, the peer's rate, pgjax's, its R-hat and their disagreement."""
     (peer, rate, _, _), (_, _, r_hat, gap) = np.median(rows, 0), np.max(rows, 0)
+    rates = " | ".join(f"{value:.{0 if value >= 100 else 1}f}" for value in (peer, rate))
     print(
-        f"| {name} | {len(problem.y)} | {peer:.0f} | {rate:.0f} | {rate / peer:.1f} "
-        f"| {r_hat:.3f} | {gap:.1f} | {first:.1f} |",
+        f"| {name} | {length} | {rates} | {rate / peer:.1f} | {r_hat:.3f} | {gap:.1f} | {first:.1f} |",
         flush=True,
     )
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_table(
+    about: str | None,
+    peer: str,
+    load: Callable[[Path | None], dict[str, Any]],
+    compare: Callable[..., None],
+) -> None:
+    parser = argparse.ArgumentParser(description=about)
     parser.add_argument("--data", type=Path, help="a folder with the published series")
-    parser.add_argument("--only", nargs="+", help="names of problems")
+    parser.add_argument("--only", nargs="+", help="names of series")
     parser.add_argument("--keys", type=int, default=3)
     parser.add_argument("--warmup", type=int, help="by default, each sampler's own")
-    parser.add_argument("--draws", type=int, default=1000, help="NUTS gets four times as many")
-    args = parser.parse_args(arguments)
-
-    print("| series | T | NUTS | pgjax | ratio | worst R-hat | gap in means, SE | first call, s |")
+    parser.add_argument("--draws", type=int, default=1000, help="the peer gets a few times as many")
+    args = parser.parse_args()
+    checks = "worst R-hat | gap in means, SE | first call, s"
+    print(f"| series | T | {peer} | pgjax | ratio | {checks} |")
     print("|---" + "|--:" * 7 + "|")
-    for name, problem in problems.load(args.data).items():
+    for name, problem in load(args.data).items():
         if not args.only or name in args.only:
             compare(name, problem, args.keys, args.warmup, args.draws)
     print(footer())
 
 
 if __name__ == "__main__":
-    main()
+    run_table(__doc__, "NUTS", problems.load, compare)

@@ -115,14 +115,14 @@ def measure(case: Case, length: int, size: int, num_chains: int, work: float) ->
     return [1e9 * s / steps for s in seconds] + [first - later]
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=CASES, default="volatility")
     parser.add_argument("--particles", type=int, nargs="+", default=[8, 32, 128, 1024])
     parser.add_argument("--chains", type=int, nargs="+", default=[1, 4, 64])
     parser.add_argument("--length", type=int, default=1000)
     parser.add_argument("--work", type=float, default=8e6, help="particle steps in a timed call")
-    args = parser.parse_args(arguments)
+    args = parser.parse_args()
 
     print("| N | chains | textbook | `sample` | ratio | jitted `sweep` | ratio | compile, s |")
     print("|--:" * 8 + "|")

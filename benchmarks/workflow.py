@@ -48,11 +48,11 @@ def seconds_of_each_step(length: int, draws: int) -> dict[str, float]:
     return {name: first_and_best(step)[1] for name, step in steps.items()}
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[200, 4000])
     parser.add_argument("--draws", type=int, default=1000)
-    args = parser.parse_args(arguments)
+    args = parser.parse_args()
     columns = {length: seconds_of_each_step(length, args.draws) for length in args.lengths}
     print("| seconds |", *(f"T = {length:,} |" for length in columns))
     print("|---" + "|--:" * len(columns) + "|")

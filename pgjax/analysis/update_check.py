@@ -91,8 +91,9 @@ def check_update(
     usable = made.valid.all(1) & np.isfinite(before[_WHOLE])
     if usable.mean() < 1 - _MOST_LOST:
         raise ValueError(
-            f"{1 - usable.mean():.1%} of the series drawn from this prior overflow, so nothing "
-            "can be judged. Run the check with a tighter prior, in the model and in the update."
+            f"{1 - usable.mean():.1%} of the series drawn from this prior have no finite "
+            "density, so nothing can be judged. Tighten the prior, in the model and the update "
+            "alike, and write parts without noise as dist.Delta."
         )
     return _judged(_table(before)[usable], _table(after)[usable])
 

@@ -14,7 +14,8 @@ from jax import Array, lax
 
 from pgjax.engine import spread
 from pgjax.engine.compiler import compiled
-from pgjax.engine.iteration import Chain, Info, Plan, Tuning, iterate
+from pgjax.engine.iteration import Info, iterate
+from pgjax.engine.plan import Chain, Plan, Tuning
 from pgjax.engine.planner import work
 from pgjax.numerics import trees
 from pgjax.numerics.trees import AnyArray, Tree

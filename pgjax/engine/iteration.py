@@ -1,22 +1,20 @@
 """One iteration of a chain: move θ, then draw a new path."""
 
-from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pgjax.engine.plan import Chain, Plan, Sweep, Tuning
 from pgjax.kernels.forward import MOST_IN_ADVANCE, impossible_times
-from pgjax.kernels.gibbs import Update, renew_path, run_update
+from pgjax.kernels.gibbs import renew_path, run_update
 from pgjax.kernels.lookahead import bounded_memory
 from pgjax.kernels.state import first_failure, holding
 from pgjax.moves.given_path import continuous_move, discrete_move
 from pgjax.moves.hamiltonian import Metric, Trajectory, adapt_step
 from pgjax.moves.joint import joint_move
 from pgjax.moves.marginal import enumerated_hamiltonian, enumerated_tries, particle_move
-from pgjax.moves.tries import Proposal
 from pgjax.moves.whitened import gradient_move, multiple_try_move
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
@@ -24,65 +22,12 @@ from pgjax.targets.blocks import Blocks
 from pgjax.targets.continuous import continuous_part, has_both_parts, rejoined
 from pgjax.targets.enumeration import draw_path
 from pgjax.targets.feynman_kac import Steps, Theta
-from pgjax.targets.frame import Frame
-from pgjax.targets.guided import Anchor, Guided, GuidedSteps
+from pgjax.targets.guided import Guided, GuidedSteps
 from pgjax.targets.mirrored import Mirrored
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import dimension
 
 _FEWEST_PAIRED = 6  # particles; with fewer, too little of the noise would be new
-
-
-class Sweep(NamedTuple):
-    num_particles: int
-    resampling: str
-    stride: int = 1  # the number of times between resamplings
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Plan:
-    """What an iteration does. It is static: each new plan compiles again."""
-
-    method: str  # how the path is drawn: by a sweep's method, "marginal", "enumeration" or "joint"
-    plain: Sweep | None  # with the model's own proposals
-    guided: Sweep | None = None
-    update: Update | None = None
-    continuous: tuple[str, ...] = ()  # the parameters that pgjax moves
-    discrete: tuple[str, ...] = ()
-    tries: int = 0  # of θ, in a whitened, marginal or enumerated move
-    records_path: bool = False  # in coordinates, for warm-up to fit an anchor to
-    marginal: Sweep | None = None  # the filters of the marginal move, which also renew the path
-    repeats: int = 1  # of all that, for one draw
-
-    @property
-    def hamiltonian(self) -> str | None:
-        """Which gradient move is made, if any."""
-        if self.method == "joint":
-            return self.method
-        if self.continuous and self.plain:
-            return "given_path"
-        if not self.continuous or self.tries:
-            return None
-        return "whitened" if self.guided else self.method
-
-    @property
-    def sweeps(self) -> list[Sweep]:
-        return [sweep for sweep in (self.guided, self.marginal, self.plain) if sweep]
-
-
-class Tuning(NamedTuple):
-    """What all chains share."""
-
-    anchor: Anchor | None = None
-    proposal: Proposal | None = None
-    frame: Frame | None = None
-
-
-class Chain(NamedTuple):
-    theta: Theta
-    path: Tree
-    metric: Metric
 
 
 class Info(NamedTuple):
@@ -103,13 +48,21 @@ class _Swept(NamedTuple):
     tried: Array | None
 
 
+class _Given(NamedTuple):
+    keys: tuple[Array, Array]
+    model: ModelTarget
+    plan: Plan
+    tuning: Tuning
+    metric: Metric
+
+
 def iterate(
     key: Array, model: ModelTarget, plan: Plan, tuning: Tuning, chain: Chain, adapt: Array
 ) -> tuple[Chain, Info]:
     """If a sweep is unavailable, the chain keeps the θ and path that it had before that."""
-    once = jax.jit(lambda key, chain: _once(key, model, plan, tuning, chain, adapt))
     if plan.repeats == 1:
         return _once(key, model, plan, tuning, chain, adapt)
+    once = jax.jit(lambda key, chain: _once(key, model, plan, tuning, chain, adapt))
 
     def again(state: tuple[Array, Chain, Info]) -> tuple[Array, Chain, Info]:
         chain, info = once(jax.random.fold_in(key, state[0]), state[1])
@@ -140,20 +93,19 @@ def _once(
     untried = jnp.full((plan.tries, dimension(model, plan.continuous) + 2), -jnp.inf, float)
     unchanged = jnp.zeros(model.length, bool)
     now = _Swept(theta, path, unchanged, jnp.int32(-1), acceptance, untried if plan.tries else None)
-    guided = partial(_guided, (next(keys), next(keys)), model, plan, tuning, metric, now)
+    given = _Given((next(keys), next(keys)), model, plan, tuning, metric)
     if plan.plain is not None:
         if plan.guided is not None and has_both_parts(model):
-            now = guided()[0]
+            now = _guided(given, now)[0]
         elif plan.guided is not None:
             # Beside a plain sweep the guide is in doubt, so it gets only every other iteration.
-            now = lax.cond(jax.random.bernoulli(next(keys)), lambda: guided()[0], lambda: now)
+            its_turn = jax.random.bernoulli(next(keys))
+            now = lax.cond(its_turn, lambda: _guided(given, now)[0], lambda: now)
         now = _sweep(next(keys), model, plan.method, plan.plain, model.at(now.theta), now)
     elif plan.guided is not None:
-        now, trajectory = guided()
+        now, trajectory = _guided(given, now)
     else:
-        now, trajectory = _WITHOUT_SWEEP[plan.method](
-            (next(keys), next(keys)), model, plan, tuning, metric, now
-        )
+        now, trajectory = _WITHOUT_SWEEP[plan.method](given, now)
 
     if trajectory is not None:
         metric = trees.select(adapt, adapt_step(metric, trajectory.acceptance), metric)
@@ -162,15 +114,9 @@ def _once(
     return Chain(theta, path, metric), info
 
 
-def _guided(
-    keys: tuple[Array, Array],
-    model: ModelTarget,
-    plan: Plan,
-    tuning: Tuning,
-    metric: Metric,
-    now: _Swept,
-) -> tuple[_Swept, Trajectory | None]:
+def _guided(given: _Given, now: _Swept) -> tuple[_Swept, Trajectory | None]:
     """The whitened move, if there is one, and a sweep with the guide that it ends at."""
+    keys, model, plan, tuning, metric = given
     assert plan.guided is not None and tuning.anchor is not None
     whole, (part, own) = now.path, continuous_part(model, now.path)
     now, target, moved, trajectory = now._replace(path=own), Guided(part, tuning.anchor), None, None
@@ -186,19 +132,12 @@ def _guided(
     swept = _sweep(keys[1], part, plan.method, plan.guided, steps, now)
     # The update rate must tell of the discrete part, which this sweep leaves as it is.
     changed = swept.changed if part is model else now.changed
-    return swept._replace(
-        path=rejoined(model, whole, part, swept.path), changed=changed
-    ), trajectory
+    path = rejoined(model, now.theta, whole, part, swept.path)
+    return swept._replace(path=path, changed=changed), trajectory
 
 
-def _marginal(
-    keys: tuple[Array, Array],
-    model: ModelTarget,
-    plan: Plan,
-    tuning: Tuning,
-    metric: Metric,
-    now: _Swept,
-) -> tuple[_Swept, None]:
+def _marginal(given: _Given, now: _Swept) -> tuple[_Swept, None]:
+    keys, model, plan, tuning, _ = given
     assert plan.marginal is not None and tuning.proposal is not None
     arguments = now.theta, now.path, plan.continuous, tuning.proposal, plan.tries
     theta, found, accepted, tried = particle_move(keys[0], model, *arguments, *plan.marginal[:2])
@@ -206,14 +145,8 @@ def _marginal(
     return _Swept(theta, *found[1:], accepted.astype(float), tried), None
 
 
-def _enumerated(
-    keys: tuple[Array, Array],
-    model: ModelTarget,
-    plan: Plan,
-    tuning: Tuning,
-    metric: Metric,
-    now: _Swept,
-) -> tuple[_Swept, Trajectory | None]:
+def _enumerated(given: _Given, now: _Swept) -> tuple[_Swept, Trajectory | None]:
+    keys, model, plan, tuning, metric = given
     theta, trajectory, accepted, tried = now.theta, None, now.acceptance, None
     if tuning.proposal is not None:
         arguments = plan.continuous, tuning.proposal, plan.tries
@@ -225,29 +158,19 @@ def _enumerated(
     failed = ~jnp.isfinite(terms) | ~(model.log_prior(theta) > -jnp.inf)
     if plan.update is not None:
         failed |= impossible_times(model, now.theta, now.path)
-    renewed = jnp.ones(model.length, bool)
-    return _Swept(
-        theta, path, renewed, first_failure(failed), accepted.astype(float), tried
-    ), trajectory
+    renewed, failed_at = jnp.ones(model.length, bool), first_failure(failed)
+    return _Swept(theta, path, renewed, failed_at, accepted.astype(float), tried), trajectory
 
 
-def _joint(
-    keys: tuple[Array, Array],
-    model: ModelTarget,
-    plan: Plan,
-    tuning: Tuning,
-    metric: Metric,
-    now: _Swept,
-) -> tuple[_Swept, Trajectory]:
+def _joint(given: _Given, now: _Swept) -> tuple[_Swept, Trajectory]:
+    keys, model, plan, tuning, metric = given
     assert tuning.frame is not None
     theta, path, trajectory = joint_move(
         keys[0], model, *now[:2], plan.continuous, tuning.frame, metric
     )
     failed_at = first_failure(impossible_times(model, *now[:2])) if plan.update else now.failed_at
-    renewed = jnp.full(model.length, trajectory.accepted)
-    return _Swept(
-        theta, path, renewed, failed_at, trajectory.accepted.astype(float), None
-    ), trajectory
+    renewed, accepted = jnp.full(model.length, trajectory.accepted), trajectory.accepted
+    return _Swept(theta, path, renewed, failed_at, accepted.astype(float), None), trajectory
 
 
 _WITHOUT_SWEEP = {"marginal": _marginal, "enumeration": _enumerated, "joint": _joint}

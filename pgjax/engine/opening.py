@@ -12,7 +12,7 @@ from pgjax.engine.adaptation import Window
 from pgjax.engine.chunks import Run
 from pgjax.engine.diagnosis import SamplingError
 from pgjax.engine.guiding import Verdict, judge, only_peak
-from pgjax.engine.iteration import Chain, Plan, Tuning
+from pgjax.engine.plan import Chain, Plan, Tuning
 from pgjax.engine.planner import Options
 from pgjax.engine.search import Peak
 from pgjax.engine.start import Start, find_start

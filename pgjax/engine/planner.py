@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from pgjax.engine.iteration import Plan, Sweep
+from pgjax.engine.plan import Plan, Sweep
 from pgjax.kernels.gibbs import Update, run_update
 from pgjax.kernels.lookahead import bounded_memory
 from pgjax.kernels.options import METHODS, check_choice, check_count, check_system_size
@@ -23,6 +23,7 @@ _FEWEST_MARGINAL = 32
 _MARGINAL_TRIES, _DEAR_FILTER = (8, 5), 20_000  # the second number past so many particle steps
 _WIDE, _WIDE_AT_A_FIXED_THETA = 8, 5  # coordinates in a draw
 _DRAWS_PER_EFFECTIVE, _MOST_REPEATED_WORK = 4, 500_000
+_MOST_TRIED_LINKS, _MOST_SUMMED_LINKS = 100, 256  # between the states of two times
 MOST_TRIED = 16  # parameters; past this, independent tries are rarely accepted
 _MOST_PARTICLES = 1024
 _MOST_PARTICLE_STEPS = 1 << 22
@@ -151,13 +152,11 @@ def most_marginal_particles(model: ModelTarget) -> int:
 
 def enumerated_plan(model: ModelTarget, options: Options, plain: Plan) -> Plan | None:
     """None if there are too many states, or the user has chosen a sweep."""
-    if not options.is_free or lattice_of(model) is None:
+    lattice = lattice_of(model) if options.is_free else None
+    if lattice is None or (plain.continuous and lattice.later.into.size > _MOST_SUMMED_LINKS):
         return None
-    tries = (
-        32
-        if 0 < dimension(model, model.layout.continuous) <= MOST_TRIED and plain.continuous
-        else 0
-    )
+    few = dimension(model, model.layout.continuous) <= MOST_TRIED
+    tries = 32 if plain.continuous and few and lattice.later.into.size <= _MOST_TRIED_LINKS else 0
     return replace(plain, method="enumeration", plain=None, tries=tries)
 
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from pgjax.engine.chunks import Run
 from pgjax.engine.diagnosis import SamplingError
-from pgjax.engine.iteration import Chain
+from pgjax.engine.plan import Chain
 from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from pgjax.engine.compiler import compiled
-from pgjax.engine.iteration import Sweep
+from pgjax.engine.plan import Sweep
 from pgjax.engine.search import POPULATION
 from pgjax.moves.marginal import estimates
 from pgjax.numerics.trees import AnyArray, Tree

@@ -11,8 +11,8 @@ from pgjax.engine import adaptation, planner
 from pgjax.engine.adaptation import Window
 from pgjax.engine.chunks import Run, advance
 from pgjax.engine.framing import fit_frame
-from pgjax.engine.iteration import Tuning
 from pgjax.engine.opening import Opening
+from pgjax.engine.plan import Tuning
 from pgjax.engine.planner import Options
 from pgjax.numerics import trees
 from pgjax.targets.feynman_kac import Theta

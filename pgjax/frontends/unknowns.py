@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pgjax.laws.draws import Outcome
 from pgjax.laws.validity import arguments, parts
 from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.dependence import follow, label_of
@@ -68,7 +69,13 @@ def _graph(target: ModelTarget, field: str, part: int, *, densities: bool) -> ja
         if part == 2:
             sites = steps.observations(carry, row)
         else:
-            made, carry, _ = steps.replay((steps.first, steps.later)[part], carry, row, draw)
+            phase, leaves = (steps.first, steps.later)[part], jax.tree.leaves(draw)
+
+            def choose(name: str, law: Any) -> Any:
+                """A simulator's outcome must come from the simulator, or it would read nothing."""
+                return law.v if isinstance(law, Outcome) else leaves[phase.stage.slots[name]]
+
+            made, carry, _ = steps.visit(phase, carry, row, choose)
             sites = [*made.latent.values(), *made.observed]
         if densities:
             found = {site.name: site.log_densities() for site in sites}

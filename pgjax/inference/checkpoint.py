@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from pgjax.engine.chunks import Run
-from pgjax.engine.iteration import Chain, Plan, Sweep, Tuning
+from pgjax.engine.plan import Chain, Plan, Sweep, Tuning
 from pgjax.engine.precision import log_terms_at
 from pgjax.engine.spread import wait_for_all_hosts
 from pgjax.inference import archive

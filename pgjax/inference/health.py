@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
-from pgjax.engine.iteration import Plan
+from pgjax.engine.plan import Plan
 from pgjax.frontends.labels import Labels
 from pgjax.inference.datasets import variable_name
 from pgjax.inference.store import Groups, evenly, watched_cells

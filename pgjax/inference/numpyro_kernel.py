@@ -12,7 +12,8 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
 from pgjax.engine.chunks import Run
-from pgjax.engine.iteration import Chain, Plan, Tuning, iterate
+from pgjax.engine.iteration import iterate
+from pgjax.engine.plan import Chain, Plan, Tuning
 from pgjax.engine.planner import Options
 from pgjax.engine.precision import single_precision_suffices
 from pgjax.engine.warmup import Warmup

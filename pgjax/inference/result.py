@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from pgjax.engine.chunks import Run
-from pgjax.engine.iteration import Sweep
+from pgjax.engine.plan import Sweep
 from pgjax.frontends.problem import Problem
 from pgjax.inference.datasets import data_groups, dataset, tree
 from pgjax.inference.health import Mixing, examine

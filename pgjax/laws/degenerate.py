@@ -70,6 +70,14 @@ def reduced(law: Law, pattern: Pattern) -> tuple[Law, Callable[[Array], Array], 
     return part, whole, holds
 
 
+def draw_gaussian(law: Law, noise: Array) -> Array:
+    """A draw in which a scale may be zero; NaN if one is negative."""
+    inner: Any = core(law)
+    if hasattr(inner, "scale_tril"):
+        return inner.loc + dot(_root(inner), noise)
+    return inner.loc + jnp.where(inner.scale >= 0, inner.scale, jnp.nan) * noise
+
+
 def _rows(array: Array, indices: np.ndarray) -> Array:
     """By slices: the gradient of a gather is a scatter, which no fused loop can hold."""
     return jnp.concatenate([array[:0], *(array[i : i + 1] for i in indices)])

@@ -9,7 +9,9 @@ from typing import Any
 import jax
 from numpyro import handlers
 
+from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
+from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.program import Derived, Recursion, Step
 
@@ -29,13 +31,19 @@ def continuous_part(model: ModelTarget, path: Tree) -> tuple[ModelTarget, Tree]:
     return part, part.layout.path_from_sites(sites)
 
 
-def rejoined(model: ModelTarget, path: Tree, part: ModelTarget, own: Tree) -> Tree:
+def rejoined(model: ModelTarget, theta: Theta, path: Tree, part: ModelTarget, own: Tree) -> Tree:
     """`path`, with the path `own` of its continuous `part`."""
     if part is model:
         return own
-    return model.layout.path_from_sites(
-        model.layout.draws_by_site(path) | part.layout.draws_by_site(own)
-    )
+    (leaves, structure), new = jax.tree.flatten(path), jax.tree.leaves(own)
+    is_first, whole = model.at(theta).rows.is_first, model.layout
+    for rows, stage, inner in (
+        (is_first, whole.first, part.layout.first),
+        (~is_first, whole.later, part.layout.later),
+    ):
+        for name, slot in inner.slots.items():
+            leaves[stage.slots[name]] = trees.select(rows, new[slot], leaves[stage.slots[name]])
+    return jax.tree.unflatten(structure, leaves)
 
 
 def has_both_parts(model: ModelTarget) -> bool:

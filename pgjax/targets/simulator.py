@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpyro
 from jax import Array
 
+from pgjax.laws.degenerate import draw_gaussian, is_gaussian_vector
 from pgjax.laws.draws import DirectSampler, Outcome, placeholder
 from pgjax.laws.validity import Law, can_draw
 from pgjax.numerics import trees
@@ -48,8 +49,12 @@ class Running(Sites):
     def draw(self, name: str, law: Law) -> Array:
         if name in self._given:
             return jnp.asarray(self._given[name], placeholder(law).dtype)
-        value = DirectSampler(self._source())(law)
-        self.valid, self.draws = self.valid & can_draw(law, value), True
+        if is_gaussian_vector(law):
+            value = draw_gaussian(law, self._source().normal(law.shape()))
+            proper = jnp.isfinite(value).all()
+        else:
+            proper = can_draw(law, value := DirectSampler(self._source())(law))
+        self.valid, self.draws = self.valid & proper, True
         return value
 
     def _sub_steps(self, passes: Passes) -> Tree:

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import pgjax
-from pgjax.engine.iteration import Chain, Plan, Sweep, Tuning, iterate
+from pgjax.engine.iteration import iterate
+from pgjax.engine.plan import Chain, Plan, Sweep, Tuning
 from pgjax.frontends.scan_model import scan_target
 from pgjax.moves.hamiltonian import Metric
 from pgjax.targets.blocks import Blocks

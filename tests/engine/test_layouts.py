@@ -16,7 +16,7 @@ import pytest
 import pgjax
 from pgjax.engine import chunks, planner, spread
 from pgjax.engine.adaptation import first_metric, proposal_at
-from pgjax.engine.iteration import Chain, Tuning
+from pgjax.engine.plan import Chain, Tuning
 from pgjax.engine.search import Peak
 from pgjax.frontends.problem import pose
 from pgjax.inference import archive

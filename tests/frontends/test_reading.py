@@ -2,8 +2,10 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
@@ -128,8 +130,11 @@ def with_gap(row, column=0):
 def test_a_nan_input_is_an_error_only_where_the_model_reads_it():
     seen = observing(lambda u: jnp.where(u[0] > 0, 1.0, 0.0))  # which would swallow a NaN
     moved = dataclasses.replace(models.DRIFT, transition=lambda p, x, u: dist.Normal(x + u[0]))
+    simulated = dataclasses.replace(
+        moved, transition=lambda p, x, u: x + (u[0] > jax.random.normal(numpyro.prng_key()))
+    )
     own_way = observing(lambda u: jnp.nan_to_num(u[0]))
-    for model, row in (seen, 3), (moved, 2):
+    for model, row in (seen, 3), (moved, 2), (simulated, 2):
         with pytest.raises(ValueError, match=rf"row {row} \(2001-0{row + 1}-01\).*Fill"):
             pose(model, Y, with_gap(row))
     for model, inputs in (

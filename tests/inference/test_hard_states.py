@@ -19,6 +19,7 @@ from tests.exact import (
     assert_chain_gaussian,
     assert_chain_mean,
     assert_frequencies,
+    assert_gaussian,
     forward_backward,
     kalman_smoother,
 )
@@ -66,6 +67,8 @@ def test_a_transition_without_noise_in_some_directions(model, system, memory):
     assert_chain_gaussian(x.values, exact.mean, exact.covariance)
     if memory:
         np.testing.assert_allclose(x[:, :, 1:, 1], x[:, :, :-1, 0], atol=1e-5)
+    drawn = pgjax.simulate(KEY, model, len(Y), inputs=system._asdict()).states["x"][0]
+    assert_gaussian(drawn.values, *kalman_smoother(system, np.nan * Y)[:2])
 
 
 def test_noise_that_turns_up_where_none_was_found_is_no_density():
@@ -118,7 +121,10 @@ def test_a_switching_level_has_the_guide_on_its_continuous_part():
 
     model = pgjax.StateSpaceModel(
         {"sd": dist.LogNormal(-0.7, 0.4)},
-        lambda p, u: {"regime": dist.Bernoulli(0.5), "level": dist.Normal()},
+        lambda p, u: {
+            "regime": dist.Bernoulli(0.5),
+            "level": numpyro.sample("start", dist.Normal()),
+        },
         transition,
         lambda p, x, u: dist.Normal(x["level"], 0.7),
     )

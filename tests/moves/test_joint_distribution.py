@@ -9,7 +9,8 @@ import numpyro.distributions as dist
 import pytest
 
 import pgjax
-from pgjax.engine.iteration import Chain, Plan, Sweep, Tuning, iterate
+from pgjax.engine.iteration import iterate
+from pgjax.engine.plan import Chain, Plan, Sweep, Tuning
 from pgjax.laws.coordinates import Chart
 from pgjax.moves import marginal as marginal_moves
 from pgjax.moves.hamiltonian import Metric
