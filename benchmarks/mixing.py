@@ -76,10 +76,8 @@ def print_row(name: str, length: int, rows: list[tuple[float, ...]], first: floa
     """`rows` has, for each key, the peer's rate, pgjax's, its R-hat and their disagreement."""
     (peer, rate, _, _), (_, _, r_hat, gap) = np.median(rows, 0), np.max(rows, 0)
     rates = " | ".join(f"{value:.{0 if value >= 100 else 1}f}" for value in (peer, rate))
-    print(
-        f"| {name} | {length} | {rates} | {rate / peer:.1f} | {r_hat:.3f} | {gap:.1f} | {first:.1f} |",
-        flush=True,
-    )
+    checks = f"{r_hat:.3f} | {gap:.1f} | {first:.1f}"
+    print(f"| {name} | {length} | {rates} | {rate / peer:.1f} | {checks} |", flush=True)
 
 
 def run_table(

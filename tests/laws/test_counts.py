@@ -49,6 +49,7 @@ def test_binomial(dtype):
 
 def test_a_draw_that_is_never_rejected_fails(monkeypatch):
     monkeypatch.setattr(counts, "_falloff", lambda mean, mode: lambda j: 0 * j)
+    monkeypatch.setattr(counts, "poisson", counts.poisson.__wrapped__)  # to trace it afresh
     with pytest.raises((Mismatch, AssertionError)):
         check_poisson()
 
