@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.timing import first_and_best, footer
 
-_DRAWS = {"counts": 8000, "volatility-short": 12000, "volatility-long": 1500, "markov-3": 2000}
+_DRAWS = {"counts": 8000, "volatility-short": 12000, "volatility-long": 2000, "trend": 3000}
 
 
 def seconds(cores: list[int], name: str) -> float:

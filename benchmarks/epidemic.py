@@ -59,7 +59,9 @@ def tuned_pmmh(outbreak: Outbreak, pilot: Draws, size: int, count: int) -> Calla
             rates = jnp.stack([p["beta"] * people[1] / population, jnp.full(size, p["gamma"])])
             flows = jax.random.binomial(move_key, people, -jnp.expm1(-rates))
             people = people - flows + jnp.stack([0 * flows[0], flows[0]])
-            scores = jax.scipy.stats.poisson.logpmf(now[1], p["rho"] * people[1] + 0.1)
+            # The Poisson log probability less its value at a mean of y, so that little cancels.
+            mean = p["rho"] * people[1] + 0.1
+            scores = now[1] * jnp.log(mean / jnp.maximum(now[1], 1)) - (mean - now[1])
             totals = jnp.exp(scores - scores.max()).cumsum()
             points = (jnp.arange(size) + jax.random.uniform(pick_key)) * totals[-1] / size
             return people[:, jnp.searchsorted(totals, points)], scores.max() + jnp.log(totals[-1])

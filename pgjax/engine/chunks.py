@@ -25,7 +25,7 @@ from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import unconstrain
 
-_CHUNK_BYTES, _ALL_CHUNKS_BYTES = 1 << 20, 1 << 28  # of the paths of one chain, and of all
+_CHUNK_BYTES, _ALL_CHUNKS_BYTES = 1 << 23, 1 << 28  # of the paths of one chain, and of all
 _CHUNK_DRAWS = 200
 _CHUNK_WORK = 20_000_000  # particle steps per chain: a fraction of a second
 _MOST_INTERLEAVED = 16  # particles; with more, a CPU gains nothing from vectorising chains

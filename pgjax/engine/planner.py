@@ -88,7 +88,9 @@ def plain_plan(model: ModelTarget, options: Options) -> Plan:
             "The marginal move has no continuous parameter to move. Use method='trace'."
         )
     # Tracing loses the early path to resampling, so it needs a scheme that resamples little.
-    resampling = options.resampling or ("systematic" if method == "trace" else "multinomial")
+    # That one also reads its weights in order, which counts once they outgrow the cache.
+    ordered = method == "trace" or (options.num_particles or 0) > _MOST_PARTICLES
+    resampling = options.resampling or ("systematic" if ordered else "multinomial")
     sweep = Sweep(options.num_particles or PLAIN_PARTICLES, resampling)
     return Plan(method, sweep, None, options.update, continuous, discrete)
 

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 
 from pgjax.frontends import data as arrays
 from pgjax.frontends.functions import OBSERVATION, Functions, Moment, parts_of
 from pgjax.frontends.labels import Labels
 from pgjax.frontends.reading import Observed, WrongForm
+from pgjax.laws.density import LargePoisson
 from pgjax.laws.validity import Law
 from pgjax.numerics import trees
 from pgjax.numerics.trees import AnyArray, Tree
@@ -23,6 +25,8 @@ from pgjax.targets.program import Proposal, Recursion, Starts
 
 if TYPE_CHECKING:
     from pgjax.frontends.state_space import StateSpaceModel
+
+_LARGE_COUNT = 4096
 
 
 class _Panel(NamedTuple):
@@ -49,7 +53,10 @@ def conditioned(
         steps = np.flatnonzero(labels.position >= model.lags)
         starts = Starts.at(labels.position[steps] == model.lags)
         panel = _Panel(labels.position, labels.unit, steps, starts)
-    program = _Program(model, arrays.may_have_gaps(y), keep_point_masses, labels.after(model.lags))
+    large = any((a > _LARGE_COUNT).any() for a in arrays.concrete_leaves(y))
+    program = _Program(
+        model, arrays.may_have_gaps(y), large, keep_point_masses, labels.after(model.lags)
+    )
     target = ModelTarget(jax.tree.map(jnp.asarray, _Data(y, inputs, panel)), program)
     _check_gaps(y, target.layout.inseparable, labels)
     return target
@@ -84,6 +91,7 @@ def _check_gaps(y: Tree, inseparable: dict[str, int], labels: Labels) -> None:
 class _Program:
     model: "StateSpaceModel"
     gaps: bool
+    large: bool  # whether y has values in the thousands
     keep_point_masses: bool
     labels: Labels = field(compare=False)  # only for messages, so new dates compile nothing
 
@@ -153,5 +161,7 @@ class _Program:
                     f"row of {name} has shape {value.shape}. Nothing is broadcast: sum over a "
                     "forgotten axis, or use .expand(shape) for repeated measurements."
                 )
+            if self.large and type(law) is dist.Poisson:
+                law = LargePoisson(law.rate)
             infer = {"present": ~jnp.isnan(value)} if self.gaps else {}
             numpyro.sample(name, law, obs=value, infer=infer)

@@ -85,7 +85,13 @@ def _draw(
     small = mean < _SMALL
     start = jnp.int32(1), jnp.where(small, 0.0, jnp.nan).astype(mean.dtype)
     offset = lax.while_loop(lambda state: jnp.isnan(state[1]).any(), attempt, start)[1]
-    inverted = _inverted(stored(stream.pairs(0, mean.shape)[0]), growth)
+
+    def invert(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jnp.array(False), _inverted(stored(stream.pairs(0, mean.shape)[0]), growth)
+
+    # Unlike a branch, a loop of one pass is skipped under `vmap` if no particle needs it.
+    blank = jnp.zeros(mean.shape, int)
+    inverted = lax.while_loop(lambda state: state[0], invert, (small.any(), blank))[1]
     return jnp.where(small, inverted, mode.astype(int) + offset.astype(int))
 
 

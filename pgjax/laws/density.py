@@ -115,6 +115,21 @@ def _poisson(law: Law, value: Array) -> Array:
     return jnp.where(rate >= 0, _times_log(count, rate) - rate - constant, -jnp.inf)
 
 
+class LargePoisson(dist.Poisson):
+    """Scored so that nothing large cancels, which costs a logarithm that `_poisson` often saves."""
+
+
+def _large_poisson(law: Law, value: Array) -> Array:
+    count, rate = value.astype(float), jnp.asarray(law.rate, float)
+    near = is_count(count) & (count > 1000) & (rate > count / 2)
+    size = jnp.where(near, count, 1.0)
+    excess = jnp.where(near, rate - size, 0.0)
+    stirling = 0.5 * jnp.log(size) + LOG_ROOT_TWO_PI + 1 / (12 * size)
+    return jnp.where(
+        near, size * jnp.log1p(excess / size) - excess - stirling, _poisson(law, value)
+    )
+
+
 def _delta(law: Law, value: Array) -> Array:
     # The same expression can round differently in two compiled loops.
     rounding = 4 * jnp.finfo(jnp.result_type(float)).eps * jnp.abs(value)
@@ -200,6 +215,7 @@ _SELF_CHECKING: _Formulas = {
     dist.Normal: _normal,
     dist.MultivariateNormal: _multivariate_normal,
     dist.Poisson: _poisson,
+    LargePoisson: _large_poisson,
     dist.Delta: _delta,
 }
 _EXACT_AT_BOUNDARIES: _Formulas = {

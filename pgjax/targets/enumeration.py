@@ -1,9 +1,11 @@
 """The forward algorithm and backward sampling, for a model with few states.
 
-Sums are taken in logarithms: a state that the past all but rules out may be what the future needs.
+Probabilities are much faster to sum than their logarithms. But a state that the past all but rules
+out may be what the future needs, so a pass in which one may have underflowed is made again in logs.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,11 +27,12 @@ from pgjax.targets.model import ModelSteps, ModelTarget, Phase, Row, add_logs
 from pgjax.targets.sites import total_log_density
 
 _MOST_WRITTEN_OUT = 8
+_SAFE = 1e-12  # beside a predicted probability of this size, what underflows is negligible
 
 
 def log_terms(model: ModelTarget, thetas: Theta, mode: Mode) -> Array:
     """Each time's log p(y[t] | y[:t]), with shape (T, lanes), for a first axis of lanes of θ."""
-    return _forward(model, thetas, mode)[0]
+    return _forward(model, thetas, mode, only_terms=True)[0]
 
 
 def draw_path(key: Array, model: ModelTarget, theta: Theta) -> tuple[Tree, Array]:
@@ -38,30 +41,37 @@ def draw_path(key: Array, model: ModelTarget, theta: Theta) -> tuple[Tree, Array
     terms, filtered, incoming = (a[..., 0] for a in _forward(model, thetas, "narrow"))
     uniforms, starts = Source(key).uniform((len(terms), 3)), _starts(steps)
 
+    # Each state's link is drawn in advance, so that the loop only follows them.
+    totals = list(itertools.accumulate(jnp.unstack(incoming, axis=2)))
+    level, links = uniforms[:, 1:2] * totals[-1], jnp.asarray(np.maximum(later.into[:, 0], 0))
+    for total, following in zip(totals, later.into.T[1:], strict=False):
+        links = jnp.where(total < level, following, links)
+    count = np.int32(trees.length(later.draws))
+
     def step(state: Array, now: Tree) -> tuple[Array, Tree]:
-        last, incoming, is_last, uniform = now
+        last, links, is_last = now
         state = jnp.where(is_last, last, state)
-        place = weights_from(trees.take(incoming, state)).draw(uniform)
-        link = jnp.maximum(jnp.asarray(later.into)[state, place], 0)
-        parent, choice = divmod(link, np.int32(trees.length(later.draws)))
-        return parent, (state, choice)
+        link = trees.take(links, state)
+        return lax.div(link, count), (state, lax.rem(link, count))
 
     def draw(log_weights: Array, uniform: Array) -> Array:
         return weights_from(log_weights).draw(uniform)
 
     ends = starts - 1  # of the series before each; the first series stands for the last
-    last = jax.vmap(draw)(filtered[ends], uniforms[ends, 0])
+    last = jax.vmap(draw)(jnp.log(filtered[ends]), uniforms[ends, 0])
     last = jnp.zeros(len(terms), jnp.int32).at[ends].set(last)
-    rows = last, incoming, jnp.roll(steps.rows.is_first, -1), uniforms[:, 1]
-    states, choices = scan(step, jnp.int32(0), rows, reverse=True)[1]
+    rows = last, jnp.broadcast_to(links, filtered.shape), jnp.roll(steps.rows.is_first, -1)
+    states, choices = scan(step, jnp.int32(0), stored(rows), reverse=True)[1]
     begun = _first_weights(model, thetas)[np.arange(len(starts)), states[starts], :, 0]
     chosen = jnp.asarray(first.into)[states[starts], jax.vmap(draw)(begun, uniforms[starts, 2])]
     path, own = trees.take(later.draws, choices), trees.take(first.draws, jnp.maximum(chosen, 0))
     return jax.tree.map(lambda a, b: a.at[starts].set(b), path, own), terms
 
 
-def _forward(model: ModelTarget, thetas: Theta, mode: Mode) -> tuple[Array, Array, Array]:
-    """By time: the terms, each state's log probability, and the log weights of its links.
+def _forward(
+    model: ModelTarget, thetas: Theta, mode: Mode, *, only_terms: bool = False
+) -> tuple[Array, ...]:
+    """By time: the terms, each state's probability, and the relative weights of its links.
 
     Lanes are the last axis, along which the loops vectorise.
     """
@@ -95,19 +105,48 @@ def _forward(model: ModelTarget, thetas: Theta, mode: Mode) -> tuple[Array, Arra
 
         return jax.vmap(from_state)(states)
 
-    def step(filtered: Array, now: Tree) -> tuple[Array, Tree]:
-        rows, is_first, series = now
-        moved, seen = jax.vmap(tables, (0, None if shared else 0), -1, axis_size=begun.shape[-1])(
+    def at(rows: Tree) -> tuple[Array, Array]:
+        return jax.vmap(tables, (0, None if shared else 0), -1, axis_size=begun.shape[-1])(
             thetas, rows
         )
-        incoming = stored(_by_end(add_logs(filtered[:, None] + moved, seen), links.into))
-        joint = jnp.where(is_first, begun[0 if series is None else series], _log_sum(incoming, 1))
+
+    def in_logs(filtered: Array, now: Tree) -> tuple[Array, Tree]:
+        (moved, seen), is_first, series = at(now[0]), *now[1:]
+        incoming = stored(_by_end(add_logs(filtered[:, None] + moved, seen), links.into, -jnp.inf))
+        joint = jnp.where(
+            is_first, begun[0 if series is None else series], into := _log_sum(incoming, 1)
+        )
         term = stored(_log_sum(joint := stored(joint), 0))
         filtered = joint - jnp.where(term > -jnp.inf, term, 0.0)
-        return filtered, (term, filtered, incoming)
+        found = term, jnp.exp(filtered), jnp.exp(incoming - into[:, None])
+        return filtered, found[: 1 if only_terms else None]
+
+    begun_terms = _log_sum(begun, 1)
+    first = stored(jnp.exp(begun - begun_terms[:, None]))
+
+    def scaled(carry: tuple[Array, Array], now: Tree) -> tuple[Tree, Tree]:
+        (moved, seen), is_first, series = at(now[0]), now[1], 0 if now[2] is None else now[2]
+        # In a Markov chain, what is seen depends on the draw alone.
+        seen = stored(seen[:1] if layout.markov and not layout.observation_reads_parent else seen)
+        top = stored(_reduced(_larger, jnp.max, _reduced(_larger, jnp.max, seen, 0), 0))
+        ahead = carry[0][:, None] * jnp.exp(moved)
+        least = _reduced(
+            lax.min, jnp.min, _reduced(lax.add, jnp.sum, _by_end(ahead, links.into, 0.0), 1), 0
+        )
+        incoming = _by_end(ahead * stored(jnp.exp(seen - top)), links.into, 0.0)
+        joint = stored(jnp.where(is_first, first[series], _reduced(lax.add, jnp.sum, incoming, 1)))
+        total = stored(_reduced(lax.add, jnp.sum, joint, 0))
+        safe = carry[1] & (is_first | ((least > _SAFE) & (total > _SAFE)))
+        filtered = joint * stored(1 / total)
+        found = jnp.where(is_first, begun_terms[series], top + jnp.log(total)), filtered, incoming
+        return (filtered, safe), found[: 1 if only_terms else None]
 
     series = jnp.cumsum(is_first) - 1 if layout.is_panel else None
-    return scan(step, jnp.zeros(begun.shape[1:]), (rows, is_first, series), mode=mode)[1]
+    rows, start = (rows, is_first, series), jnp.zeros(begun.shape[1:])
+    if mode == "differentiable":
+        return scan(in_logs, start, rows, mode=mode)[1]
+    (_, safe), found = scan(scaled, (start + 1, jnp.ones(begun.shape[-1], bool)), rows, mode=mode)
+    return lax.cond(safe.all(), lambda: found, lambda: scan(in_logs, start, rows, mode=mode)[1])
 
 
 def _lattice(model: ModelTarget) -> Lattice:
@@ -150,25 +189,31 @@ def _weights(
     return jax.vmap(weigh)(links.draws)
 
 
-def _by_end(table: Array, into: np.ndarray) -> Array:
+def _by_end(table: Array, into: np.ndarray, filling: float = -np.inf) -> Array:
     """From the leading axes (parent, draw) to (state, link into it)."""
     if np.array_equal(into, np.arange(math.prod(table.shape[:2])).reshape(table.shape[:2]).T):
         return table.swapaxes(0, 1)
     return trees.select(
-        into >= 0, trees.take(lax.collapse(table, 0, 2), np.maximum(into, 0)), -jnp.inf
+        into >= 0, trees.take(lax.collapse(table, 0, 2), np.maximum(into, 0)), filling
     )
+
+
+def _reduced(
+    combine: Callable[[Array, Array], Array], whole: Any, array: Array, axis: int
+) -> Array:
+    """Written out, a short reduction leaves the loop over lanes innermost."""
+    if array.shape[axis] > _MOST_WRITTEN_OUT:
+        return whole(array, axis)
+    return functools.reduce(combine, jnp.unstack(array, axis=axis))
+
+
+def _larger(a: Array, b: Array) -> Array:
+    return lax.select(a > b, a, b)
 
 
 def _log_sum(values: Array, axis: int) -> Array:
     """Its gradient is finite even if all the values are minus infinity."""
-
-    def reduced(combine: Callable[[Array, Array], Array], whole: Any, array: Array) -> Array:
-        """Written out, a short reduction leaves the loop over lanes innermost."""
-        if array.shape[axis] > _MOST_WRITTEN_OUT:
-            return whole(array, axis)
-        return functools.reduce(combine, jnp.unstack(array, axis=axis))
-
-    top = lax.stop_gradient(reduced(lambda a, b: lax.select(a > b, a, b), jnp.max, values))
+    top = lax.stop_gradient(_reduced(_larger, jnp.max, values, axis))
     empty = top == -jnp.inf
     terms = jnp.exp(values - jnp.expand_dims(jnp.where(empty, 0.0, top), axis))
-    return top + jnp.log(jnp.where(empty, 1.0, reduced(lax.add, jnp.sum, terms)))
+    return top + jnp.log(jnp.where(empty, 1.0, _reduced(lax.add, jnp.sum, terms, axis)))

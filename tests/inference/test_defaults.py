@@ -150,14 +150,14 @@ def test_more_parameters_than_independent_tries_can_cover():
 
 
 def test_counts_of_a_million_with_a_closed_over_array():
-    """The data fit in 32 bits, but their log probability does not."""
+    """The data fit in 32 bits, but the textbook form of their log probability does not."""
     exposure, y = np.array([1e6, 2e6, 1.5e6]), np.array([1_000_900, 1_998_700, 1_501_000])
     first = dist.Normal(jnp.zeros(()), jnp.ones(()))
     model = pgjax.StateSpaceModel(
         {},
         lambda p, u: first,
         lambda p, x, u: dist.Normal(0.0, 1.0),
-        lambda p, x, u: dist.Poisson((jnp.exp(x) * exposure)[u]),
+        lambda p, x, u: dist.Poisson((jnp.exp(x) * exposure)[u]).mask(u >= 0),
     )
     result = fit(model, y)
     # A million counts swamp the prior: the rate is Gamma(y), whose logarithm has these moments.

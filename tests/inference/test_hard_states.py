@@ -180,7 +180,9 @@ def test_enumeration_draws_the_exact_paths_of_a_panel_with_a_lagged_regime():
 
 def test_enumeration_that_draws_each_parent_evenly_fails(monkeypatch):
     forward = enumeration._forward
-    monkeypatch.setattr(enumeration, "_forward", lambda *a: (*forward(*a)[:2], 0 * forward(*a)[2]))
+    monkeypatch.setattr(
+        enumeration, "_forward", lambda *a: (*forward(*a)[:2], 1 + 0 * forward(*a)[2])
+    )
     with pytest.raises(Mismatch):
         check_enumerated_paths()
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from pgjax.laws.density import log_density
+from pgjax.laws.density import LargePoisson, log_density
 
 INF, NAN = np.inf, np.nan
 REALS = np.array([-2.5, -0.1, 0.3, 0.9, 4.0])
@@ -181,3 +181,10 @@ def test_large_counts_in_double_precision():
     with jax.enable_x64(True):
         ours = scored(dist.Poisson, 4e7, np.array(40_001_000))
     assert ours == pytest.approx(stats.poisson.logpmf(40_001_000, 4e7), abs=1e-5)
+
+
+def test_large_counts_are_scored_accurately_in_32_bits():
+    counts = np.array([0, 3, 1001, 5000, 180_000, 16_000_000])[:, None]
+    rates = (counts + np.array([0.0, 0.5, 3.0]) * np.sqrt(counts)).astype(np.float32)
+    found = jax.jit(lambda rates: log_density(LargePoisson(rates), counts))(rates)
+    np.testing.assert_allclose(found, stats.poisson.logpmf(counts, rates.astype(float)), atol=3e-3)
