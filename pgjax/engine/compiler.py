@@ -13,6 +13,8 @@ _CPU_OPTIONS = {
     "xla_backend_optimization_level": 2,  # level 3 unrolls short loops instead of vectorising them
     # Except for matrix products, library calls cost more than these small sums.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # Chains already fill the cores, so running one chain's operations side by side only costs.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_cpu_prefer_vector_width": 512,
 }
 
