@@ -70,17 +70,28 @@ class Batch(NamedTuple):
 
 
 def advance(
-    key: Array, model: ModelTarget, run: Run, count: int, *, thinning: int = 1, adapt: bool
+    key: Array,
+    model: ModelTarget,
+    run: Run,
+    count: int,
+    *,
+    thinning: int = 1,
+    adapt: bool,
+    alone: bool = False,
 ) -> Iterator[tuple[Run, Batch]]:
-    """Make `count` iterations, keeping every `thinning`-th, and yield after each chunk."""
+    """Make `count` iterations, keeping every `thinning`-th, and yield after each chunk.
+
+    To run `alone` is to use one device, and no other host.
+    """
     plan, num_chains, first = run.plan, trees.length(run.chains), run.iteration
-    own, mesh = spread.own_share(num_chains), spread.local_mesh()
+    own = np.arange(num_chains, dtype=np.int32) if alone else spread.own_share(num_chains)
+    mesh = None if alone else spread.local_mesh()
     group = _group_size(plan, -(-len(own) // spread.workers()))
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(run.chains.path)) // num_chains
     # Neither number depends on the layout, or the sums of warm-up would round differently.
     rows = int(np.clip(min(_CHUNK_BYTES, _ALL_CHUNKS_BYTES // num_chains) // size, 1, _CHUNK_DRAWS))
     kept = int(np.clip(_CHUNK_WORK // (work(model, plan) * thinning), 1, rows))
-    width = group * jax.local_device_count()
+    width = group * (mesh.size if mesh else 1)
     jobs = np.pad(own, (0, -len(own) % width), "edge").reshape(-1, width)
     everywhere = mesh and jax.NamedSharding(mesh, jax.P())
     key, model, tuning = jax.device_put((key, model, run.tuning), everywhere)
@@ -99,7 +110,9 @@ def advance(
         prepare = partial(chunk, run, 0, jobs[0]) if run.iteration == first else None
         results = spread.each(partial(chunk, run, steps), list(jobs), prepare)
         joined = jax.tree.map(lambda *parts: np.concatenate(parts)[: len(own)], *results)
-        chains, batch = trees.on_host(spread.from_all_hosts(joined), slice(num_chains))
+        chains, batch = trees.on_host(
+            joined if alone else spread.from_all_hosts(joined), slice(num_chains)
+        )
         run = run._replace(chains=chains, iteration=run.iteration + steps)
         yield run, batch
 

@@ -29,13 +29,21 @@ _POOLED_FROM, _REPLANNED = 0.3, (0.15, 0.6)
 class Warmup:
     """Each window depends only on the `Run` before it, so warm-up can pause between them.
 
-    If it `may_end_early`, it does so as soon as the draws are nearly independent.
+    If it `may_end_early`, it does so as soon as the draws are nearly independent. For `alone`, see
+    `advance`.
     """
 
     def __init__(
-        self, key: Array, model: ModelTarget, options: Options, length: int, *, may_end_early: bool
+        self,
+        key: Array,
+        model: ModelTarget,
+        options: Options,
+        length: int,
+        *,
+        may_end_early: bool,
+        alone: bool = False,
     ) -> None:
-        self._model, self._options = model, options
+        self._model, self._options, self._alone = model, options, alone
         self.length, self._may_end_early = length, may_end_early
         start_key, self._host_key, self._chain_key = _split(key)
         self._opening = Opening(start_key, model, options, length)
@@ -54,7 +62,9 @@ class Warmup:
         shares = _METRIC_WINDOWS if run.plan.hamiltonian else _WINDOWS
         share = next(s for s in shares if round(s * self.length) >= run.iteration + 5 or s == 1)
         end, window = round(share * self.length), Window()
-        chunks = advance(self._chain_key, self._model, run, end - run.iteration, adapt=True)
+        chunks = advance(
+            self._chain_key, self._model, run, end - run.iteration, adapt=True, alone=self._alone
+        )
         for run, batch in chunks:  # noqa: B007
             window.add(batch)
             report(int(batch.done[0]))

@@ -21,7 +21,8 @@ def by_unit(data: Any, name: str, *, parts: bool) -> Series:
         return _from_table(data, name)
     if isinstance(data, Mapping):
         return _from_parts(data, name) if parts else dict(data)
-    if not hasattr(data, "__len__") or any(np.ndim(series) == 0 for series in data[:1]):
+    first = data[:1] if hasattr(data, "__len__") else [0]
+    if any(not isinstance(series, Mapping) and np.ndim(series) == 0 for series in first):
         raise ValueError(
             f"With panel=True, {name} must hold several series. Give a list or dict of them, or "
             "a table indexed by unit and time."

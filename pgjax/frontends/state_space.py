@@ -33,9 +33,9 @@ class StateSpaceModel:
 
     `u` is the row of `inputs` for the time being drawn or observed, or that time if there are no
     inputs. Return a dict of distributions for named parts that are independent given the arguments.
-    `initial` and `transition` may instead call `numpyro.sample` and return the state. A function
-    with a keyword-only `t` is given the time, one with `past` the last observations, and one
-    with `unit` the index of its series in a panel.
+    `initial` and `transition` may instead call `numpyro.sample` and return the state, or simulate
+    it from `numpyro.prng_key()`. A function with a keyword-only `t` is given the time, one with
+    `past` the last observations, and one with `unit` the index of its series in a panel.
     """
 
     prior: Mapping[str, Any] | Callable[[], Any]

@@ -150,8 +150,13 @@ class _Hashed:
 
 @functools.lru_cache(maxsize=1)
 def _pilot(hashed: _Hashed, options: Options, num_warmup: int, precision: Any) -> Run:
-    """`MCMC` calls `init` for each chain, and all must get one plan: hence a fixed key."""
-    warmup = Warmup(jax.random.key(0), hashed.target, options, num_warmup, may_end_early=True)
+    """`MCMC` calls `init` for each chain, and all must get one plan: hence a fixed key.
+
+    The devices and hosts are `MCMC`'s to use.
+    """
+    warmup = Warmup(
+        jax.random.key(0), hashed.target, options, num_warmup, may_end_early=True, alone=True
+    )
     *_, run = warmup.finish(warmup.begin(_PILOT_CHAINS, [{}]), lambda _: None)
     if precision == jnp.float32 and not single_precision_suffices(hashed.target, run):
         raise ValueError(

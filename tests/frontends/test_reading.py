@@ -181,6 +181,8 @@ def test_every_form_of_a_panel_gives_the_same_rows(y):
 def test_a_panels_inputs_are_matched_by_unit():
     inputs = {"b": [30, 40, 50], "a": [10, 20]}
     np.testing.assert_array_equal(read(LONG, inputs, panel=True).inputs, 10 * LONG)
+    named = [{"heat": inputs[unit]} for unit in "ab"]
+    np.testing.assert_array_equal(read(LONG, named, panel=True).inputs["heat"], 10 * LONG)
     for wrong, message in (
         ({"a": [10, 20], "c": [1]}, "Unit 'b' is in only one"),
         ({"a": [10, 20], "b": [1, 2]}, "of unit b differ"),

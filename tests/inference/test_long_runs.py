@@ -73,7 +73,6 @@ def test_a_run_resumes_from_before_any_write(write, tmp_path, unbroken, eager, m
 def test_real_kills_in_warm_up_and_in_sampling(tmp_path, unbroken):
     code = f"""if True:
         import time
-from pathlib import Path
         from tests.inference.test_long_runs import archive, checkpoint, sample
         checkpoint.SECONDS_BETWEEN_WRITES, sync = 0.0, archive.os.fsync
         archive.os.fsync = lambda file: (time.sleep(0.3), sync(file))
