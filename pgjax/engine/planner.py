@@ -197,6 +197,8 @@ def work(model: ModelTarget, plan: Plan) -> int:
 
 def repeated(model: ModelTarget, plan: Plan, draws_per_effective: float) -> Plan:
     """Where cheap iterations mix slowly, a draw takes several, so that a default run converges."""
+    if draws_per_effective < 3 * _DRAWS_PER_EFFECTIVE:
+        return plan
     wanted = min(
         draws_per_effective / _DRAWS_PER_EFFECTIVE, _MOST_REPEATED_WORK / work(model, plan)
     )
