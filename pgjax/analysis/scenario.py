@@ -158,7 +158,7 @@ def _schedule(lags: int, observed: Observed, future: Labels | None) -> Schedule:
     if future is None:
         rows = np.flatnonzero(own.position >= lags)
         labels, t = own.after(lags), own.position[rows]
-        inputs, first = jax.tree.map(lambda a: a[rows], inputs), rows[t == lags]
+        inputs, first = trees.on_host(inputs, rows), rows[t == lags]
     else:
         labels, t = future, future.position + own.lengths[future.unit]
         first = np.cumsum(own.lengths)

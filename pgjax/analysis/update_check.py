@@ -103,7 +103,7 @@ _WHOLE = "the whole log density"
 
 def _shortened(observed: Observed, rows: int) -> Observed:
     labels: Labels = observed.labels
-    y, inputs = jax.tree.map(lambda a: a[labels.position < rows], observed[:2])
+    y, inputs = trees.on_host(observed[:2], labels.position < rows)
     return Observed(y, inputs, replace(labels, times=[times[:rows] for times in labels.times]))
 
 

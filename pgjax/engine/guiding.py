@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from pgjax.engine.laplace import LaplaceLandscape, Probe, probe
 from pgjax.engine.search import NEGLIGIBLE, POPULATION, Peak, find_peaks
 from pgjax.engine.start import Start
+from pgjax.numerics import trees
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.guided import Anchor
 from pgjax.targets.model import ModelTarget
@@ -69,7 +69,7 @@ def judge(
         return None
 
     # Look for other modes of the path, from plain filters' paths and from far and wide.
-    paths = filtered_paths(jax.tree.map(lambda a: a[0], here.theta))
+    paths = filtered_paths(trees.on_host(here.theta, 0))
     anchors = mode + rng.choice([1.0, 3.0], (POPULATION, 1, 1)) * (mode.std(0) + 2 * sd) * noise
     for lane, path in enumerate(paths):
         anchors[lane] = path
@@ -84,7 +84,7 @@ def judge(
     usable = np.isfinite(draws.log_evidence) & np.isfinite(draws.log_potentials).all(1)
     if usable.sum() < POPULATION // 2:
         return None
-    draws = jax.tree.map(lambda a: a[usable], draws)
+    draws = trees.on_host(draws, usable)
     if anchor is None:
         slope = np.einsum("jl,ltd->tjd", np.linalg.pinv(offsets[usable], 1e-9), draws.mode - mode)
         anchor = Anchor(mode, slope.astype(mode.dtype), peak.centre.astype(mode.dtype))

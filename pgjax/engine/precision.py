@@ -96,7 +96,7 @@ def _floor(a: np.ndarray) -> np.ndarray:
 def log_terms_at(model: ModelTarget, chains: Chain) -> np.ndarray:
     """The terms of the log density at some of the chains, by the function compiled above."""
     lanes = np.arange(len(_NUDGES)) % trees.length(chains)
-    states = jax.tree.map(lambda a: a[lanes], chains[:2])
+    states = trees.on_host(chains[:2], lanes)
     still = jax.tree.map(lambda a: np.zeros(a.shape[1:], a.dtype), states)
     return np.asarray(_terms(model, states, still, False))[0, : lanes.max() + 1]
 

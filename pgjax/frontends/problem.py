@@ -16,6 +16,7 @@ from pgjax.frontends.labels import Labels
 from pgjax.frontends.reading import Observed, in_the_form_that_fits
 from pgjax.frontends.scan_model import scan_target
 from pgjax.frontends.state_space import StateSpaceModel
+from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.noiseless import reducer
@@ -83,7 +84,7 @@ def _state_space(model: StateSpaceModel, observed: Observed) -> Problem:
 
     def first_read(field: str, rows: Tree) -> int | None:
         seen = {name: ~np.isnan(a[steps]) for name, a in parts_of(y, OBSERVATION).items()}
-        step = unknowns.first_read(target, field, rows, seen)
+        step = unknowns.first_read(target, field, rows, seen, labels.position[steps] == model.lags)
         return None if step is None else int(steps[step])
 
     def is_unhandled(field: str, source: Tree) -> bool:
@@ -92,7 +93,7 @@ def _state_space(model: StateSpaceModel, observed: Observed) -> Problem:
     if model.lags and is_unhandled("past", y):
         past = past_of(y, steps, model.lags)
         if (row := first_read("past", past)) is not None:
-            recent = jax.tree.map(lambda a: a[row - model.lags : row], y)
+            recent = trees.on_host(y, slice(row - model.lags, row))
             gap = row - model.lags + (_first_unknown(recent) or 0)
             raise ValueError(
                 f"y is missing in {labels.describe(gap, 'row')}, and the model reads that value "
@@ -100,7 +101,7 @@ def _state_space(model: StateSpaceModel, observed: Observed) -> Problem:
                 "jnp.isnan(past) what the model does without it."
             )
     if is_unhandled("u", inputs):
-        if (row := first_read("u", jax.tree.map(lambda a: a[steps], inputs))) is not None:
+        if (row := first_read("u", trees.on_host(inputs, steps))) is not None:
             raise ValueError(
                 f"inputs is NaN or infinite in {labels.describe(row, 'row')}, and the model reads "
                 "it. Fill it in or, if only the observation needs it, mark that row of y missing."

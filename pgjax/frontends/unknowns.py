@@ -15,7 +15,9 @@ from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelSteps, ModelTarget, Row
 
 
-def first_read(target: ModelTarget, field: str, rows: Tree, seen: Tree) -> int | None:
+def first_read(
+    target: ModelTarget, field: str, rows: Tree, seen: Tree, is_first: np.ndarray
+) -> int | None:
     """The first step that reads a NaN or infinity in `rows`, which are this `field` of its row.
 
     An observation that is missing, by the flags in `seen`, reads nothing.
@@ -23,7 +25,6 @@ def first_read(target: ModelTarget, field: str, rows: Tree, seen: Tree) -> int |
     unknown = [~np.isfinite(leaf) for leaf in jax.tree.leaves(rows)]
     first, later, observed = (_reader(target, field, part) for part in range(3))
     flat = np.column_stack([flags.reshape(len(flags), -1) for flags in unknown])
-    is_first = np.asarray(jax.jit(lambda t, p: t.at(p).rows.is_first)(*_blank(target)))
     patterns: dict[bytes, tuple[bool, bool, dict[str, np.ndarray]]] = {}
     for row in map(int, np.flatnonzero(flat.any(1))):
         if (pattern := flat[row].tobytes()) not in patterns:

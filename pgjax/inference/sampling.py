@@ -24,6 +24,7 @@ from pgjax.inference.store import Keep, Store, Tally, check_particles, check_roo
 from pgjax.inference.summary import print_summary
 from pgjax.kernels.gibbs import Update
 from pgjax.kernels.options import check_count, check_key
+from pgjax.numerics import trees
 from pgjax.targets.model import ModelTarget
 
 _WARMUP, _WARMUP_FROM_A_FIT = 1000, 300
@@ -191,6 +192,6 @@ def _draw(
 
 def _failure(target: ModelTarget, run: Run, batch: Batch, iteration: int) -> str:
     chain = int(batch.done.argmin())
-    info, path = jax.tree.map(lambda a: a[chain], (batch.last, run.chains.path))
+    info, path = trees.on_host((batch.last, run.chains.path), chain)
     cause = explain(target, info.attempted, path, int(info.failed_at))
     return f"Chain {chain} failed in iteration {iteration} after warm-up, {cause}."
