@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from pgjax.engine.laplace import LaplaceLandscape, Probe, probe
 from pgjax.engine.search import NEGLIGIBLE, POPULATION, Peak, find_peaks
@@ -16,6 +17,7 @@ from pgjax.targets.model import ModelTarget
 _WORST_VARIANCE = 2.0  # of a step's log weight, past which a guide is no better than none
 _BLOCK_VARIANCE = 0.25  # of a block's log weight
 _TAIL_EXCESS = 1.0  # in the mean log weight of a step, at three times the usual noise
+_NEIGHBOURS = 2  # on each side of a time
 _STRIDES = (32, 12, 4, 1)
 
 
@@ -74,8 +76,7 @@ def judge(
     for lane, path in enumerate(paths):
         anchors[lane] = path
     others = at_centre(anchors, 16, 0 * noise)
-    settled = (np.abs(others.coordinates - others.mode) < 0.1 * sd).all(-1)
-    elsewhere = settled & (np.abs(others.mode - mode) > 3 * sd).any(-1)
+    elsewhere = _settled(others, sd) & (np.abs(others.mode - mode) > 3 * sd).any(-1)
     if paths and elsewhere[: len(paths)].mean() > 0.05:
         return None
 
@@ -90,6 +91,16 @@ def judge(
         anchor = Anchor(mode, slope.astype(mode.dtype), peak.centre.astype(mode.dtype))
     stride = next(k for k in _STRIDES if k == 1 or k * variance < _BLOCK_VARIANCE)
     return Verdict(anchor, stride, not (heavy_tailed or elsewhere.any()), draws)
+
+
+def _settled(found: Probe, sd: np.ndarray) -> np.ndarray:
+    """By lane and time, whether Newton's steps have ended there.
+
+    A path that still moves crosses its last position here and there, so neighbours must rest too.
+    """
+    at_rest = (np.abs(found.coordinates - found.mode) < 0.1 * sd).all(-1)
+    padded = np.pad(at_rest, [(0, 0), (_NEIGHBOURS, _NEIGHBOURS)], constant_values=True)
+    return sliding_window_view(padded, 2 * _NEIGHBOURS + 1, axis=1).all(-1)
 
 
 def _mirrored(half: np.ndarray) -> np.ndarray:
