@@ -83,7 +83,7 @@ def advance(
 
     To run `alone` is to use one device, and no other host.
     """
-    plan, num_chains, first = run.plan, trees.length(run.chains), run.iteration
+    plan, num_chains = run.plan, trees.length(run.chains)
     own = np.arange(num_chains, dtype=np.int32) if alone else spread.own_share(num_chains)
     mesh = None if alone else spread.local_mesh()
     group = _group_size(plan, -(-len(own) // spread.workers()))
@@ -92,29 +92,27 @@ def advance(
     rows = int(np.clip(min(_CHUNK_BYTES, _ALL_CHUNKS_BYTES // num_chains) // size, 1, _CHUNK_DRAWS))
     kept = int(np.clip(_CHUNK_WORK // (work(model, plan) * thinning), 1, rows))
     width = group * (mesh.size if mesh else 1)
-    jobs = np.pad(own, (0, -len(own) % width), "edge").reshape(-1, width)
+    groups = np.pad(own, (0, -len(own) % width), "edge").reshape(-1, width)
     everywhere = mesh and jax.NamedSharding(mesh, jax.P())
     key, model, tuning = jax.device_put((key, model, run.tuning), everywhere)
 
-    def chunk(run: Run, steps: int, ids: np.ndarray) -> tuple[Chain, Batch]:
-        schedule = np.array([run.iteration, steps, thinning, adapt], np.int32)
-        made = _chunk(
-            key, ids, model, tuning, trees.on_host(run.chains, ids), schedule, plan, rows, mesh
-        )
+    def chunk(job: tuple[np.ndarray, Chain], span: range) -> tuple[Tree, Batch]:
+        schedule = np.array([span.start, len(span), thinning, adapt], np.int32)
+        made = _chunk(key, job[0], model, tuning, job[1], schedule, plan, rows, mesh)
         chains, batch = jax.tree.map(np.asarray, made)
-        draws, evidence = jax.tree.map(lambda a: a[: steps // thinning].swapaxes(0, 1), batch[:2])
-        return chains, batch._replace(draws=draws, evidence=evidence if adapt else None)
+        filled = len(span) // thinning
+        draws, evidence = jax.tree.map(lambda a: a[:filled].swapaxes(0, 1), batch[:2])
+        return (job[0], chains), batch._replace(draws=draws, evidence=evidence if adapt else None)
 
-    while run.iteration < first + count:
-        steps = min(kept * thinning, first + count - run.iteration)
-        prepare = partial(chunk, run, 0, jobs[0]) if run.iteration == first else None
-        results = spread.each(partial(chunk, run, steps), list(jobs), prepare)
+    iterations, size = range(run.iteration, run.iteration + count), kept * thinning
+    spans = [iterations[start : start + size] for start in range(0, count, size)]
+    jobs = [(ids, trees.on_host(run.chains, ids)) for ids in groups]
+    for span, results in zip(spans, spread.in_rounds(chunk, jobs, spans, range(0)), strict=True):
         joined = jax.tree.map(lambda *parts: np.concatenate(parts)[: len(own)], *results)
-        chains, batch = trees.on_host(
+        (_, chains), batch = trees.on_host(
             joined if alone else spread.from_all_hosts(joined), slice(num_chains)
         )
-        run = run._replace(chains=chains, iteration=run.iteration + steps)
-        yield run, batch
+        yield run._replace(chains=chains, iteration=span.stop), batch
 
 
 def _group_size(plan: Plan, num_chains: int) -> int:

@@ -63,11 +63,11 @@ def judge(
     here = at_centre(peak.mode, 4, noise)
     mode, sd = here.mode[0], here.coordinates.std(0)
     with np.errstate(invalid="ignore", over="ignore"):
-        variance = np.fmin(here.log_potentials.var(0), 10 * _WORST_VARIANCE).mean()
+        variances = np.fmin(here.log_potentials.var(0), 10 * _WORST_VARIANCE)
         # Weights that grow on both sides mean heavier tails than the guide would ever visit.
         far = at_centre(mode, 0, 3 * noise).log_potentials
         heavy_tailed = (far.mean(0) - here.log_potentials.mean(0) > _TAIL_EXCESS).any()
-    if not (np.isfinite(here.log_evidence).all() and variance < _WORST_VARIANCE):
+    if not (np.isfinite(here.log_evidence).all() and variances.mean() < _WORST_VARIANCE):
         return None
 
     # Look for other modes of the path, from plain filters' paths and from far and wide.
@@ -89,7 +89,8 @@ def judge(
     if anchor is None:
         slope = np.einsum("jl,ltd->tjd", np.linalg.pinv(offsets[usable], 1e-9), draws.mode - mode)
         anchor = Anchor(mode, slope.astype(mode.dtype), peak.centre.astype(mode.dtype))
-    stride = next(k for k in _STRIDES if k == 1 or k * variance < _BLOCK_VARIANCE)
+    usual = np.fmin(variances, _BLOCK_VARIANCE).mean()  # one bad time spoils only its own block
+    stride = next(k for k in _STRIDES if k == 1 or k * usual < _BLOCK_VARIANCE)
     return Verdict(anchor, stride, not (heavy_tailed or elsewhere.any()), draws)
 
 

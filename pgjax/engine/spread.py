@@ -3,9 +3,8 @@
 Every host makes the same choices from the same gathered draws, so nothing else is exchanged.
 """
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -38,22 +37,39 @@ def own_share(num_chains: int) -> np.ndarray:
     return np.minimum(jax.process_index() * size + np.arange(size, dtype=np.int32), num_chains - 1)
 
 
-def each(
-    function: Callable[[Any], Tree], jobs: Sequence[Any], prepare: Callable[[], Any] | None
-) -> list[Tree]:
-    """`function` of each job. `prepare` must trace it first, as NumPyro's handlers are global."""
-    if not _uses_threads() or min(cores(), len(jobs)) == 1:
-        return [function(job) for job in jobs]
+def in_rounds(
+    work: Callable[[Tree, Any], tuple[Tree, Tree]],
+    states: list[Tree],
+    rounds: Sequence[Any],
+    idle: Any,
+) -> Iterator[list[tuple[Tree, Tree]]]:
+    """For each round, `work(state, round)` of each job: the job's next state, and a result.
+
+    Threads run one round ahead, so that no core waits for another or for the caller. Only one may
+    trace, as NumPyro's handlers are global, so an `idle` round of the first job comes first.
+    """
+    if not _uses_threads() or min(cores(), len(states)) == 1 or not rounds:
+        for now in rounds:
+            made = [work(state, now) for state in states]
+            states = [state for state, _ in made]
+            yield made
+        return
     double, pool = jax.config.read("jax_enable_x64"), ThreadPoolExecutor(cores())
 
-    def in_this_precision(work: Callable[..., Tree], *args: Any) -> Tree:
+    def run(state: Tree, now: Any) -> tuple[Tree, Tree]:
         with jax.enable_x64(double):
-            return work(*args)
+            return work(state, now)
+
+    def after(before: Future[tuple[Tree, Tree]], now: Any) -> tuple[Tree, Tree]:
+        return run(before.result()[0], now)
 
     try:
-        if prepare is not None:
-            pool.submit(in_this_precision, prepare).result()
-        return list(pool.map(partial(in_this_precision, function), jobs))
+        pool.submit(run, states[0], idle).result()
+        current = [pool.submit(run, state, rounds[0]) for state in states]
+        for now in rounds[1:]:
+            before, current = current, [pool.submit(after, job, now) for job in current]
+            yield [job.result() for job in before]
+        yield [job.result() for job in current]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -27,6 +27,8 @@ _FUSIBLE = (jaxprs.CHEAP | jaxprs.ELEMENTWISE).union(
 _OLD_COMPILER = __version_info__ < (0, 12)
 _OLD_LIBRARY_SIZE = 4096  # from which the old compiler hands a reduction to a library
 _LARGE = 1 << 18  # bytes that an operation touches, from which the new one runs it in parallel
+_BLOCK = 24_000  # bytes, which the fastest cache holds
+_ALONG: dict[str, Any] = {"axis": 0, "allow_negative_indices": False}
 
 
 def cores() -> int:
@@ -151,38 +153,59 @@ def _fused_scan(scan: JaxprEqn, values: jaxprs.Environment) -> list[Any] | None:
     operands = [jnp.asarray(jaxprs.read(values, atom)) for atom in scan.invars]
     read = [_bytes(atom.aval) for atom in _stacked(scan.invars, scan, "in_avals")]
     written = [_bytes(atom.aval) for atom in _stacked(scan.outvars, scan, "out_avals")]
-    if not _OLD_COMPILER and cores() > 1 and sum(read) + 2 * max(written, default=0) >= _LARGE:
-        return _kernel(partial(_scan_apart, scan, len(read), len(written)), operands)
+    touched, length = sum(read) + 2 * max(written, default=0), scan.params["length"]
+    # A step on large rows gains nothing from fusion, and a flat index must fit in 32 bits.
+    if not _OLD_COMPILER and cores() > 1 and _LARGE <= touched < min(_LARGE * length, 2**31):
+        size = max(_BLOCK * length // touched, 1)
+        return _kernel(partial(_scan_in_blocks, scan, len(read), len(written), size), operands)
     return _kernel(lambda *operands: jaxprs.apply(scan, operands), operands)
 
 
-def _scan_apart(scan: JaxprEqn, reads: int, writes: int, *operands: Any) -> list[Any]:
-    """The same scan, with each access to a long array in a call of its own.
+def _scan_in_blocks(
+    scan: JaxprEqn, reads: int, writes: int, size: int, *operands: Any
+) -> list[Any]:
+    """The same scan, on copies of `size` rows at a time.
 
     With several cores, XLA declines to fuse a loop in which two independent operations touch large
-    arrays, and the loop is then several times slower. It does not look inside calls.
+    arrays, and the loop is then several times slower. It does not compare separate calls, so each
+    copy is one. Copies are flat, because those of short rows are not vectorised.
     """
-    length, step = scan.params["length"], jaxpr_as_fun(scan.params["jaxpr"])
+    length, reverse = scan.params["length"], scan.params["reverse"]
     carried, first_row = len(scan.outvars) - writes, len(operands) - reads
     constants, rows = operands[: first_row - carried], operands[first_row:]
-
-    def apart(function: Callable[..., Any], array: Any, *args: Any) -> Any:
-        access = partial(function, axis=0, allow_negative_indices=False)
-        if _bytes(array) < _LARGE // 8:
-            return access(array, *args)
-        return set_xla_metadata(jax.jit(access)(array, *args), inlineable="false")
-
-    def body(state: tuple[Any, list[Any], list[Any]]) -> tuple[Any, list[Any], list[Any]]:
-        count, carry, outputs = state
-        i = length - 1 - count if scan.params["reverse"] else count
-        row = [apart(partial(lax.dynamic_index_in_dim, keepdims=False), a, i) for a in rows]
-        new = step(*constants, *carry, *row)
-        pairs = zip(outputs, new[carried:], strict=True)
-        outputs = [apart(lax.dynamic_update_index_in_dim, *pair, i) for pair in pairs]
-        return count + 1, new[:carried], outputs
-
     results: list[Any] = [var.aval for var in scan.outvars[carried:]]
-    outputs = [lax.empty(aval.shape, aval.dtype) for aval in results]
-    start = jnp.int32(0), list(operands[first_row - carried : first_row]), outputs
-    _, carry, outputs = lax.while_loop(lambda state: state[0] < length, body, start)
-    return carry + outputs
+
+    def apart(access: Callable[..., Any], *args: Any) -> Any:
+        return set_xla_metadata(jax.jit(partial(access, **_ALONG))(*args), inlineable="false")
+
+    def read(array: Any, first: Any) -> Any:
+        width = array.size // length
+        access = partial(lax.dynamic_slice_in_dim, slice_size=size * width)
+        return apart(access, array.ravel(), first * width).reshape(size, *array.shape[1:])
+
+    def write(flat: Any, made: Any, first: Any) -> Any:
+        width = made.size // size
+        return apart(lax.dynamic_update_slice_in_dim, flat, made.ravel(), first * width)
+
+    def block(state: tuple[Any, Tree, list[Any]]) -> tuple[Any, Tree, list[Any]]:
+        done, inner, outputs = state
+        # Only the first block is short, and the second overwrites what it leaves unset.
+        count = jnp.where(done == 0, (length - 1) % size + 1, size)
+        first = length - size - done if reverse else done
+        own = [read(array, first) for array in rows]
+
+        def step(k: Any, inner: tuple[list[Any], list[Any]]) -> tuple[list[Any], list[Any]]:
+            i = size - 1 - k if reverse else k
+            row = [lax.dynamic_index_in_dim(array, i, keepdims=False, **_ALONG) for array in own]
+            new = jaxpr_as_fun(scan.params["jaxpr"])(*constants, *inner[0], *row)
+            pairs = zip(inner[1], new[carried:], strict=True)
+            return new[:carried], [lax.dynamic_update_index_in_dim(*p, i, **_ALONG) for p in pairs]
+
+        inner = lax.fori_loop(0, count, step, inner)
+        return done + count, inner, [write(*p, first) for p in zip(outputs, inner[1], strict=True)]
+
+    made = [lax.empty((size, *aval.shape[1:]), aval.dtype) for aval in results]
+    inner = list(operands[first_row - carried : first_row]), made
+    start = jnp.int32(0), inner, [lax.empty((aval.size,), aval.dtype) for aval in results]
+    _, (carry, _), outputs = lax.while_loop(lambda state: state[0] < length, block, start)
+    return carry + [flat.reshape(aval.shape) for flat, aval in zip(outputs, results, strict=True)]

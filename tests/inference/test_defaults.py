@@ -12,6 +12,7 @@ from statsmodels.datasets import nile
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 import pgjax
+from benchmarks.problems import simulated_ar1
 from tests import models
 from tests.exact import (
     assert_chain_gaussian,
@@ -51,6 +52,14 @@ def test_each_of_two_modes_gets_its_share():
     shares = exact @ (grid > 0)
     assert shares.max() < 0.95
     assert_chain_mean(result.states["x"] > 0, shares, precision=0.03)
+
+
+def test_a_guide_is_not_doubted_for_newton_steps_that_have_yet_to_end():
+    """A log variance has one mode, but a path from far above reaches it slowly."""
+    rng, model = np.random.default_rng(0), pgjax.models.stochastic_volatility()
+    y = rng.normal(0, np.exp(simulated_ar1(rng, 0.9, 0.4, 1500) / 2))
+    attrs = fit(model, y, num_warmup=20, num_samples=5, num_chains=1).attrs
+    assert attrs["guide"] and not attrs["unguided_particles"]
 
 
 def test_student_t_outliers():

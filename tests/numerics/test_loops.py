@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pgjax.numerics import loops
+from pgjax.numerics import fusion, loops
 
 ROWS = np.random.default_rng(0).uniform(0.5, 2, (6, 3)).astype(np.float32)
 
@@ -67,3 +67,16 @@ def test_gradient():
         return looped(scan, movable_work, scale, rows, **options)[1]["carried"].sum()
 
     assert_same(lambda scan: jax.grad(total, (1, 2))(scan, 1.5, ROWS))
+
+
+@pytest.mark.parametrize("length", [700, 1009])
+def test_a_long_loop_on_several_cores(length, monkeypatch):
+    """It runs in blocks, of which the first is short."""
+    monkeypatch.setattr(fusion, "cores", lambda: 2)
+    rows = np.random.default_rng(0).uniform(0.5, 2, (length, 40, 3)).astype(np.float32)
+
+    def body(scale, carry, row):
+        new = scale * carry + row[0]
+        return new, (new * row, new > 2, row[:0])
+
+    assert_same(lambda scan: [looped(scan, body, 0.5, rows, reverse=way) for way in (False, True)])
