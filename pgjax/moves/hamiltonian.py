@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pgjax.numerics import trees
-from pgjax.numerics.fusion import stored
+from pgjax.numerics.fusion import stored, with_fused_loops
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.charts import finite
@@ -16,8 +16,8 @@ from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.parameters import constrain, unconstrain
 
-_PATH_LENGTH = 1.6  # a quarter turn of a standard normal, after which a draw is independent
-_LONG_PATH = 2.5  # with noise to turn, whose start costs as much as two steps
+# After a quarter turn, 1.6, a draw from a standard normal is independent. Steps shrink by a fifth.
+_MEAN_PATH, _PATH_WITH_NOISE = 2.3, 2.5
 _MOST_STEPS = 32
 _TARGET_ACCEPTANCE = 0.85
 
@@ -49,14 +49,14 @@ def hamiltonian_move(
     and anything else that should be kept of the end point.
     """
     source, noise = Source(key), jnp.zeros(0) if noise is None else noise
-    momentum, uniforms = source.normal(position.shape), source.uniform((3,))
+    momentum, uniforms = source.normal(position.shape), source.uniform((4,))
     velocity = source.normal(noise.shape)
     nominal = jnp.exp(metric.log_step)
     shrink = jnp.where(uniforms[0] < metric.caution, 1e-3 ** uniforms[1], 1 - 0.4 * uniforms[1])
     step = nominal * shrink
-    count = jnp.clip(
-        jnp.ceil((_LONG_PATH if noise.size else _PATH_LENGTH) / nominal), 2, _MOST_STEPS
-    ).astype(int)
+    # A length that varies reaches the tails, and cannot resonate with any one coordinate.
+    length = _PATH_WITH_NOISE if noise.size else _MEAN_PATH * (0.5 + uniforms[3])
+    count = jnp.clip(jnp.ceil(length / nominal), 2, _MOST_STEPS).astype(int)
 
     def stretch(vector: Array, scale: Array) -> Array:
         return scale * vector if scale.ndim == 1 else (scale * vector).sum(-1)
@@ -65,6 +65,8 @@ def hamiltonian_move(
         terms, found = evaluate(z, noise)
         return terms.sum(), (terms, found)
 
+    gradient_at = jax.grad(total, (0, 1), has_aux=True)
+
     # Pass 0 only measures the start, so that the gradient is compiled once.
     def leapfrog(i: Array, state: dict[str, Tree]) -> dict[str, Tree]:
         time = jnp.where(i == 0, 0, step)
@@ -72,7 +74,7 @@ def hamiltonian_move(
         cosine, sine = stored((jnp.cos(time), jnp.sin(time)))
         noise = stored(cosine * state["noise"] + sine * state["velocity"])
         velocity = cosine * state["velocity"] - sine * state["noise"]
-        gradients, (terms, found) = jax.grad(total, (0, 1), has_aux=True)(z, noise)
+        gradients, (terms, found) = with_fused_loops(gradient_at, z, noise)
         gradient, force = map(finite, gradients)
         kick = jnp.where((i == 0) | (i == count), step / 2, step)
         # The turn keeps the energy of the noise, so only the kicks change it.

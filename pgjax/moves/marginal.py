@@ -18,7 +18,6 @@ from pgjax.kernels.state import first_failure, holding
 from pgjax.moves.hamiltonian import Metric, Trajectory, parameter_move
 from pgjax.moves.tries import Proposal, Tries
 from pgjax.numerics import trees
-from pgjax.numerics.linalg import dot
 from pgjax.numerics.trees import Tree
 from pgjax.targets import enumeration
 from pgjax.targets.feynman_kac import Theta
@@ -101,7 +100,7 @@ def enumerated_tries(
     tries = Tries(key, model, theta, names, proposal, count)
     terms = enumeration.log_terms(model, tries.thetas, "wide")
     # Differences sum more accurately than the terms do.
-    chosen, tried = tries.choose(dot(jnp.ones(len(terms)), terms - terms[:, :1]), terms[:, 0].sum())
+    chosen, tried = tries.choose((terms - terms[:, :1]).sum(0), terms[:, 0].sum())
     return trees.take(tries.thetas, chosen), chosen != 0, tried
 
 

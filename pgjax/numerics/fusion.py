@@ -55,6 +55,19 @@ def one_kernel(function: Callable[..., Tree], *args: Tree) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(graph.shapes), results)
 
 
+def with_fused_loops(function: Callable[..., Tree], *args: Tree) -> Tree:
+    """`function(*args)`, with each of its scans as `one_kernel`: also those of a gradient."""
+
+    def fused(equation: JaxprEqn, values: jaxprs.Environment) -> list[Any] | None:
+        if not _is_scan(equation):
+            return None
+        operands = [jaxprs.read(values, atom) for atom in equation.invars]
+        return one_kernel(partial(jaxprs.apply, equation), operands)
+
+    graph = jaxprs.trace(function, *args)
+    return graph.result(jaxprs.run(graph.equations, graph.bound(*args), fused))
+
+
 def stored(tree: Tree) -> Tree:
     """Have `tree` computed by loops of its own, not again and unvectorised inside each consumer."""
     if jax.default_backend() != "cpu":

@@ -30,7 +30,7 @@ def scan(
 
     - "wide": under a `vmap` over many lanes, which vectorise well inside the loop.
     - "nested": inside another `scan`, where only `rows[0]` is known before the outer loop.
-    - "differentiable": under reverse-mode differentiation, which a fused loop does not support.
+    - "differentiable": under a gradient, after which `with_fused_loops` can fuse it.
     """
     shapes = start, trees.row_shapes(rows)
     graph = jaxprs.trace(simplified(body, *shapes), *shapes)

@@ -21,8 +21,9 @@ from pgjax.numerics.fusion import stored
 from pgjax.numerics.loops import Mode, scan
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import AnyArray, Tree
+from pgjax.targets.charts import finite
 from pgjax.targets.feynman_kac import Theta
-from pgjax.targets.lattice import Lattice, Links, lattice_of, with_state
+from pgjax.targets.lattice import Lattice, lattice_of, with_state
 from pgjax.targets.model import ModelSteps, ModelTarget, Phase, Row, add_logs
 from pgjax.targets.sites import total_log_density
 
@@ -31,12 +32,12 @@ _SAFE = 1e-12  # beside a predicted probability of this size, what underflows is
 
 
 def log_terms(model: ModelTarget, thetas: Theta, mode: Mode) -> Array:
-    """Each time's log p(y[t] | y[:t]), with shape (T, lanes), for a first axis of lanes of θ."""
-    return _forward(model, thetas, mode, only_terms=True)[0]
+    """Terms that sum to log p(y | θ), with shape (terms, lanes), for a first axis of lanes of θ."""
+    return _forward(model, thetas, mode)[0]
 
 
 def draw_path(key: Array, model: ModelTarget, theta: Theta) -> tuple[Tree, Array]:
-    """A path from its exact conditional, and the `log_terms`."""
+    """A path from its exact conditional, and each time's log p(y[t] | y[:t])."""
     thetas, (_, first, later), steps = trees.repeat(theta, 1), _lattice(model), model.at(theta)
     terms, filtered, incoming = (a[..., 0] for a in _forward(model, thetas, "narrow"))
     uniforms, starts = Source(key).uniform((len(terms), 3)), _starts(steps)
@@ -68,9 +69,7 @@ def draw_path(key: Array, model: ModelTarget, theta: Theta) -> tuple[Tree, Array
     return jax.tree.map(lambda a, b: a.at[starts].set(b), path, own), terms
 
 
-def _forward(
-    model: ModelTarget, thetas: Theta, mode: Mode, *, only_terms: bool = False
-) -> tuple[Array, ...]:
+def _forward(model: ModelTarget, thetas: Theta, mode: Mode) -> tuple[Array, ...]:
     """By time: the terms, each state's probability, and the relative weights of its links.
 
     Lanes are the last axis, along which the loops vectorise.
@@ -96,57 +95,82 @@ def _forward(
     shared = not graph.depends_on(graph.inputs[0])
     rows = rows_at(trees.take(thetas, 0)) if shared else jax.vmap(rows_at, out_axes=1)(thetas)
 
-    def tables(theta: Theta, now: tuple[Row, Tree]) -> tuple[Array, Array]:
-        steps = model.at(theta)
+    def tables(now: Tree) -> tuple[Array, Array]:
+        """With axes (parent, draw, lane). Mapping lanes first puts them last, with no transpose."""
 
-        def from_state(state: list[AnyArray]) -> tuple[Array, Array]:
+        def lane(state: list[AnyArray], draw: Tree, theta: Theta, now: Tree) -> tuple[Array, Array]:
+            steps = model.at(theta)
             parent = with_state(layout, steps.start if now[1] is None else now[1], state)
-            return _weights(steps, steps.later, links, parent, now[0])
+            return _weights(steps, steps.later, draw, parent, now[0])
 
-        return jax.vmap(from_state)(states)
+        lanes = jax.vmap(lane, (None, None, 0, None if shared else 0), axis_size=begun.shape[-1])
+        draws = jax.vmap(lanes, (None, 0, None, None))
+        return jax.vmap(draws, (0, None, None, None))(states, links.draws, thetas, now)
 
-    def at(rows: Tree) -> tuple[Array, Array]:
-        return jax.vmap(tables, (0, None if shared else 0), -1, axis_size=begun.shape[-1])(
-            thetas, rows
-        )
-
-    def in_logs(filtered: Array, now: Tree) -> tuple[Array, Tree]:
-        (moved, seen), is_first, series = at(now[0]), *now[1:]
-        incoming = stored(_by_end(add_logs(filtered[:, None] + moved, seen), links.into, -jnp.inf))
-        joint = jnp.where(
-            is_first, begun[0 if series is None else series], into := _log_sum(incoming, 1)
-        )
+    # Both steps give a time's term as `top + log(total)`.
+    def in_logs(carry: tuple[Array, Array], now: Tree) -> tuple[Tree, Tree]:
+        (moved, seen), is_first, series = tables(now[0]), now[1], 0 if now[2] is None else now[2]
+        incoming = stored(_by_end(add_logs(carry[0][:, None] + moved, seen), links.into, -jnp.inf))
+        joint = jnp.where(is_first, begun[series], into := _log_sum(incoming, 1))
         term = stored(_log_sum(joint := stored(joint), 0))
         filtered = joint - jnp.where(term > -jnp.inf, term, 0.0)
-        found = term, jnp.exp(filtered), jnp.exp(incoming - into[:, None])
-        return filtered, found[: 1 if only_terms else None]
+        found = term, 1.0, jnp.exp(filtered), jnp.exp(incoming - into[:, None])
+        return (filtered, carry[1]), found
 
-    begun_terms = _log_sum(begun, 1)
-    first = stored(jnp.exp(begun - begun_terms[:, None]))
+    first_tops = lax.stop_gradient(_log_sum(begun, 1))
+    first = stored(jnp.exp(begun - first_tops[:, None]))
+    # In a Markov chain, what is seen depends on the state alone.
+    by_state = layout.markov and not layout.observation_reads_parent
 
     def scaled(carry: tuple[Array, Array], now: Tree) -> tuple[Tree, Tree]:
-        (moved, seen), is_first, series = at(now[0]), now[1], 0 if now[2] is None else now[2]
-        # In a Markov chain, what is seen depends on the draw alone.
-        seen = stored(seen[:1] if layout.markov and not layout.observation_reads_parent else seen)
-        top = stored(_reduced(_larger, jnp.max, _reduced(_larger, jnp.max, seen, 0), 0))
-        ahead = carry[0][:, None] * jnp.exp(moved)
-        least = _reduced(
-            lax.min, jnp.min, _reduced(lax.add, jnp.sum, _by_end(ahead, links.into, 0.0), 1), 0
-        )
-        incoming = _by_end(ahead * stored(jnp.exp(seen - top)), links.into, 0.0)
-        joint = stored(jnp.where(is_first, first[series], _reduced(lax.add, jnp.sum, incoming, 1)))
+        (moved, seen), is_first, series = tables(now[0]), now[1], 0 if now[2] is None else now[2]
+        seen = stored(seen[:1] if by_state else seen)
+        top = _reduced(_larger, jnp.max, _reduced(_larger, jnp.max, seen, 0), 0)
+        top = stored(lax.stop_gradient(top))
+        likelihoods = jnp.broadcast_to(stored(jnp.exp(seen - top)), moved.shape)
+        likelihoods = _by_end(likelihoods, links.into, 0.0)
+        incoming = _by_end(carry[0][:, None] * jnp.exp(moved), links.into, 0.0)
+        predicted = stored(_reduced(lax.add, jnp.sum, incoming, 1))
+        if by_state:
+            joint = predicted * likelihoods[:, 0]
+        else:
+            joint = _reduced(lax.add, jnp.sum, incoming := incoming * likelihoods, 1)
+        joint = stored(jnp.where(is_first, first[series], joint))
         total = stored(_reduced(lax.add, jnp.sum, joint, 0))
-        safe = carry[1] & (is_first | ((least > _SAFE) & (total > _SAFE)))
+        least = lax.stop_gradient(_smaller(total, _reduced(_smaller, jnp.min, predicted, 0)))
+        least = jnp.where(is_first, carry[1], _smaller(least, carry[1]))
         filtered = joint * stored(1 / total)
-        found = jnp.where(is_first, begun_terms[series], top + jnp.log(total)), filtered, incoming
-        return (filtered, safe), found[: 1 if only_terms else None]
+        top = jnp.where(is_first, first_tops[series], top)
+        return (filtered, least), (top, total, filtered, incoming)
 
     series = jnp.cumsum(is_first) - 1 if layout.is_panel else None
-    rows, start = (rows, is_first, series), jnp.zeros(begun.shape[1:])
-    if mode == "differentiable":
-        return scan(in_logs, start, rows, mode=mode)[1]
-    (_, safe), found = scan(scaled, (start + 1, jnp.ones(begun.shape[-1], bool)), rows, mode=mode)
-    return lax.cond(safe.all(), lambda: found, lambda: scan(in_logs, start, rows, mode=mode)[1])
+    rows, ones = (rows, is_first, series), jnp.ones(begun.shape[1:])
+    least, found = _over_time(scaled, (ones, ones[0]), rows, mode)
+    rough = lax.stop_gradient(found)
+    exact = lax.cond(
+        (least > _SAFE).all() & jnp.isfinite(rough[0].sum()),
+        lambda: rough,
+        lambda: lax.stop_gradient(_over_time(in_logs, (ones, ones[0]), rows, mode)[1]),
+    )
+    # Any gradient keeps a Hamiltonian move exact, so that of the first pass always serves.
+    return (exact[0] + finite(found[0] - rough[0]),) if mode == "differentiable" else exact
+
+
+def _over_time(step: Any, start: Tree, rows: Tree, mode: Mode) -> tuple[Array, tuple[Array, ...]]:
+    """The last part of the carry, and the results. Only a narrow pass keeps more than the terms."""
+    if mode != "wide":
+        (_, last), (tops, totals, *rest) = scan(step, start, rows, mode=mode)
+        terms = tops + jnp.log(totals).reshape(len(tops), -1)
+        return last, (terms, *rest) if mode == "narrow" else (terms,)
+
+    def summed(state: Tree, now: Tree) -> tuple[Tree, None]:
+        """Kahan's sum, which carries along what rounding has lost."""
+        (carry, (top, total, *_)), before, lost = step(state[0], now), *state[1:]
+        term = stored(top + jnp.log(total) + lost)
+        return (carry, after := before + term, term - (after - before)), None
+
+    ((_, last), *parts), _ = scan(summed, (start, 0 * start[1], 0 * start[1]), rows, mode=mode)
+    return last, (jnp.stack(parts),)
 
 
 def _lattice(model: ModelTarget) -> Lattice:
@@ -167,9 +191,8 @@ def _first_weights(model: ModelTarget, thetas: Theta) -> Array:
         steps = model.at(theta)
 
         def series(row: Row) -> Array:
-            return _by_end(
-                add_logs(*_weights(steps, steps.first, links, steps.start, row))[None], links.into
-            )
+            weigh = functools.partial(_weights, steps, steps.first, carry=steps.start, row=row)
+            return _by_end(add_logs(*jax.vmap(weigh)(links.draws))[None], links.into)
 
         return jax.vmap(series)(trees.take(steps.rows, _starts(steps)))
 
@@ -177,16 +200,12 @@ def _first_weights(model: ModelTarget, thetas: Theta) -> Array:
 
 
 def _weights(
-    steps: ModelSteps, phase: Phase, links: Links, carry: Tree, row: Row
+    steps: ModelSteps, phase: Phase, draw: Tree, carry: Tree, row: Row
 ) -> tuple[Array, Array]:
-    """For each draw: its own log density, which often is the same at all times, and the rest."""
-
-    def weigh(draw: Tree) -> tuple[Array, Array]:
-        sites, new, _ = steps.replay(phase, carry, row, draw)
-        seen = total_log_density(sites.observed) + steps.log_seen(new, row)
-        return total_log_density(sites.latent.values()), seen
-
-    return jax.vmap(weigh)(links.draws)
+    """The draw's own log density, which often is the same at all times, and the rest."""
+    sites, new, _ = steps.replay(phase, carry, row, draw)
+    seen = total_log_density(sites.observed) + steps.log_seen(new, row)
+    return total_log_density(sites.latent.values()), seen
 
 
 def _by_end(table: Array, into: np.ndarray, filling: float = -np.inf) -> Array:
@@ -209,6 +228,10 @@ def _reduced(
 
 def _larger(a: Array, b: Array) -> Array:
     return lax.select(a > b, a, b)
+
+
+def _smaller(a: Array, b: Array) -> Array:
+    return lax.select(a < b, a, b)
 
 
 def _log_sum(values: Array, axis: int) -> Array:
