@@ -10,6 +10,7 @@ from pgjax.engine.chunks import Batch, Evidence
 from pgjax.engine.search import Peak
 from pgjax.moves.hamiltonian import Metric
 from pgjax.moves.tries import Proposal
+from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.guided import Anchor
 
 COMPONENTS = 9
@@ -80,6 +81,15 @@ class Window:
         """A sign of a curved ridge, whose ends a proposal takes longer to learn."""
         z = self.z - self.z.mean(0)
         return bool((np.abs((z**3).mean(0)) > 0.8 * z.std(0) ** 3).any())
+
+    def peak(self, mode: np.ndarray, theta: Theta) -> Peak:
+        """Where the draws lie. `theta` gives the discrete parameters."""
+        return Peak(self.z.mean(0), np.diag(self.z.std(0) + 1e-30), mode, 0.0, theta)
+
+    def still_anchor(self, path: np.ndarray) -> Anchor:
+        """An anchor at `path`, with a slope of zero for later windows to fit."""
+        centre = _regressors(self.z).mean(0).astype(path.dtype)
+        return Anchor(path, np.zeros((len(path), len(centre), path.shape[1]), path.dtype), centre)
 
     def anchor(self, old: Anchor | None) -> Anchor:
         """Regress the path on z, shrinking towards the `old` slope."""

@@ -19,6 +19,9 @@ from pgjax.targets.parameters import constrain
 
 _NEWTON_STEPS, _MOST_ROUNDS = 5, 8
 _SMALLEST_STEP, _LARGEST_STEP = 0.02, 0.3  # in z
+_FARTHEST = 20.0  # in z
+_SHRINKING = 1.2  # of a log scale: about as much as a linear correction follows
+_IMPLAUSIBLE = 6.0  # a fall in the log posterior of θ
 
 
 def only_mode(
@@ -49,7 +52,7 @@ def fit_frame(
     def features(mode: np.ndarray, gaussian: Gaussian) -> np.ndarray:
         """What the frame corrects for θ."""
         persistence = np.diagonal(gaussian.gain, 0, 1, 2) if carry is None else 0 * mode
-        return np.array([mode, np.log(np.diagonal(gaussian.factor, 0, 1, 2)), persistence])
+        return np.array([mode, _log_scales(gaussian), persistence])
 
     evidence, mode, gaussian, carry = guide_at(centre, start, _NEWTON_STEPS if len(centre) else 1)
     if not np.isfinite(evidence):
@@ -65,6 +68,32 @@ def fit_frame(
     fields = centre.astype(dtype), mode, gain.mT, factor.mT, np.linalg.inv(factor).mT, gain, factor
     frame = Frame(*fields, carry, *slopes.swapaxes(0, 1))
     return jax.tree.map(np.ascontiguousarray, frame)
+
+
+def has_funnel(model: ModelTarget, theta: Theta, names: tuple[str, ...], frame: Frame) -> bool:
+    """Whether θ may well shrink some noise far more than the frame can follow.
+
+    A joint move would be rejected there, and so miss that tail with no sign of it.
+    """
+
+    def at(z: np.ndarray) -> tuple[float, np.ndarray]:
+        evidence, _, gaussian, _ = _guide_at(model, theta, names, z, frame.mode, _NEWTON_STEPS)
+        return evidence, _log_scales(gaussian).mean(0)
+
+    height, scales = at(frame.centre)
+    for axis, slopes in enumerate(frame.stretch.mean(1)):
+        slope = slopes[np.abs(slopes).argmax()]
+        if abs(slope) > _SHRINKING / _FARTHEST:
+            evidence, shrunk = at(
+                frame.centre - _SHRINKING / slope * np.eye(len(frame.centre))[axis]
+            )
+            if evidence > height - _IMPLAUSIBLE and (scales - shrunk).max() > _SHRINKING / 2:
+                return True
+    return False
+
+
+def _log_scales(gaussian: Gaussian) -> np.ndarray:
+    return np.log(np.diagonal(gaussian.factor, 0, 1, 2))
 
 
 def _guide_at(
@@ -84,10 +113,11 @@ def _guide_at(
 def _guide(
     model: ModelTarget, theta: Theta, z: Array, start: Array, count: Array, names: tuple[str, ...]
 ) -> Tree:
-    charts = Charts(model.at(constrain(model, theta, names, z)[0]))
+    theta, log_prior = constrain(model, theta, names, z)
+    charts = Charts(model.at(theta))
     found = ascend(charts, start, count, jnp.zeros_like(start), False)
     gaussian = approximate(charts, found.mode, lambda v: v, 1.0, "wide")
-    return found.log_evidence, found.mode, gaussian, carry_slopes(charts, found.mode)
+    return found.log_evidence + log_prior, found.mode, gaussian, carry_slopes(charts, found.mode)
 
 
 @compiled()

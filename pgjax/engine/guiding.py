@@ -10,6 +10,7 @@ from pgjax.engine.laplace import LaplaceLandscape, Probe, probe
 from pgjax.engine.search import NEGLIGIBLE, POPULATION, Peak, find_peaks
 from pgjax.engine.start import Start
 from pgjax.numerics import trees
+from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.guided import Anchor
 from pgjax.targets.model import ModelTarget
@@ -25,7 +26,7 @@ class Verdict(NamedTuple):
     anchor: Anchor
     stride: int
     alone: bool  # whether the guide needs no plain sweep beside it
-    draws: Probe  # of θ and the path, from the approximation
+    draws: Tree = None  # a `Probe` of θ and the path, from the approximation
 
 
 def only_peak(

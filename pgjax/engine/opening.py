@@ -81,9 +81,19 @@ class Opening:
     def guided_from(self, rng: np.random.Generator, run: Run, window: Window) -> Run | None:
         """A guide at the posterior that plain sweeps have found, where no search was possible."""
         anchor, (theta, path) = window.anchor(None), trees.on_host(run.chains[:2], 0)
-        peak = Peak(window.z.mean(0), np.diag(window.z.std(0) + 1e-30), anchor.path, 0.0, theta)
+        peak = window.peak(anchor.path, theta)
         verdict = judge(rng, continuous_part(self._model, path)[0], peak, self._filtered, anchor)
         return verdict and self._with_guide(run, verdict, peak)
+
+    def unframed(self, rng: np.random.Generator, run: Run, window: Window) -> Run | None:
+        """A guide for each θ in the place of the frozen one, if that would miss a tail."""
+        model, frame, theta = self._model, run.tuning.frame, trees.on_host(run.chains.theta, 0)
+        assert frame is not None
+        if not framing.has_funnel(model, theta, run.plan.continuous, frame):
+            return None
+        anchor, peak = window.still_anchor(frame.mode), window.peak(frame.mode, theta)
+        verdict = judge(rng, model, peak, self._filtered, anchor)
+        return self._with_guide(run, verdict or Verdict(anchor, 1, False), peak)
 
     def unpinned(self, rng: np.random.Generator, run: Run, window: Window) -> Run | None:
         """A marginal move, for a θ that the path pins, if filters of a bearable size will do."""

@@ -192,6 +192,8 @@ def work(model: ModelTarget, plan: Plan) -> int:
     particles = sum(sweep.num_particles for sweep in plan.sweeps)
     particles = particles * plan.tries if plan.marginal else particles + plan.tries
     width = sum(leaf.size for leaf in jax.tree.leaves(layout.draw)) + 4 * layout.demand.keys
+    if plan.guided:
+        width *= max(layout.gaussian_size**2 // 2, 1)  # for the matrices of the guide
     return (particles + 16 * bool(plan.hamiltonian) + 1) * width * layout.length * plan.repeats
 
 

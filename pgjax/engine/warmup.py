@@ -102,6 +102,8 @@ class Warmup:
             growth = 2 if share >= _POOLED_FROM and window.correlation > 0.75 else 1
             needed = growth * run.plan.marginal.num_particles
             return run._replace(plan=planner.marginal_plan(model, options, run.plan, needed))
+        if run.tuning.frame is not None and run.plan.continuous:
+            return self._opening.unframed(rng, run, window) or run
         if not run.plan.sweeps:
             return run
         if (
