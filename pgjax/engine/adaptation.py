@@ -221,16 +221,19 @@ def first_metric(scale: np.ndarray, num_chains: int, *, tuned: bool) -> Metric:
     return Metric(*(np.repeat(np.asarray(a, scale.dtype)[None], num_chains, 0) for a in fields))
 
 
-def fit_metric(window: Window, old: Metric, *, pooled: bool) -> Metric:
+def fit_metric(window: Window, old: Metric, *, pooled: bool, joint: bool) -> Metric:
     """Estimate the inverse Hessian from the secants of the leapfrog steps.
 
     The spread of the draws would be too wide, since θ given the path is far narrower than θ. With
     Δg = -HΔz, the matrix C that solves C·cov(Δg)·C = cov(Δz) is H⁻¹, wherever the chain is.
+    Each secant counts alike, except in a `joint` move: there the path changes the gradient even
+    where θ hardly moves, and such steps would shrink the scale without end.
     """
     dz, dg = (window.series(lambda evidence, i=i: evidence.secant[i]) for i in range(2))
     scale = np.asarray(old.scale, float)
     sd = scale if scale.ndim == 2 else np.linalg.norm(scale, axis=-1)
     length = np.linalg.norm(dz / sd[:, None], axis=-1, keepdims=True)
+    length = 1.0 * (length > 0) if joint else length
     dz, dg = (np.where(length > 0, a / np.maximum(length, 1e-300), 0) for a in (dz, dg))
     if pooled:
         dz, dg = (np.concatenate(a)[None] for a in (dz, dg))

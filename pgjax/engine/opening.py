@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from pgjax.engine import adaptation, framing, integrating, planner
+from pgjax.engine import adaptation, integrating, planner
 from pgjax.engine.adaptation import Window
 from pgjax.engine.chunks import Run
 from pgjax.engine.diagnosis import SamplingError
+from pgjax.engine.framing import Framer
 from pgjax.engine.guiding import Verdict, judge, only_peak
 from pgjax.engine.plan import Chain, Plan, Tuning
 from pgjax.engine.planner import Options
@@ -89,7 +90,7 @@ class Opening:
         """A guide for each θ in the place of the frozen one, if that would miss a tail."""
         model, frame, theta = self._model, run.tuning.frame, trees.on_host(run.chains.theta, 0)
         assert frame is not None
-        if not framing.has_funnel(model, theta, run.plan.continuous, frame):
+        if not Framer(model, theta, run.plan.continuous).misses_a_tail(rng, frame):
             return None
         anchor, peak = window.still_anchor(frame.mode), window.peak(frame.mode, theta)
         verdict = judge(rng, model, peak, self._filtered, anchor)
@@ -142,16 +143,14 @@ class Opening:
             return []  # plain filters die here, so the guide is all there is
 
     def _framed(self, rng: np.random.Generator, starts: list[Start], num_chains: int) -> Run | None:
-        model, (start, other), names = self._model, starts, self._plain.continuous
-        z, spread = start.z[self.moved], 0.1 * start.prior_scale[self.moved]
-        mode = framing.only_mode(model, start.theta, names, z, start.coordinates, other.coordinates)
-        frame = (
-            None if mode is None else framing.fit_frame(model, start.theta, names, z, spread, mode)
-        )
+        start, other = starts
+        framer, z = Framer(self._model, start.theta, self._plain.continuous), start.z[self.moved]
+        mode = framer.only_mode(z, start.coordinates, other.coordinates)
+        frame = None if mode is None else framer.fit(z, 0.1 * start.prior_scale[self.moved], mode)
         if frame is None:
             return None
         noise = rng.standard_normal((num_chains, *frame.mode.shape)).astype(frame.mode.dtype)
-        paths, possible = jax.device_get(framing.paths_from(model, start.theta, frame, noise))
+        paths, possible = framer.paths(frame, noise)
         run = self._run(replace(self._plain, method="joint", plain=None), [start], num_chains, 0.1)
         run = run._replace(tuning=Tuning(frame=frame), chains=run.chains._replace(path=paths))
         return run if possible.all() else None

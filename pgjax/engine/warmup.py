@@ -10,7 +10,7 @@ from jax import Array
 from pgjax.engine import adaptation, planner
 from pgjax.engine.adaptation import Window
 from pgjax.engine.chunks import Run, advance
-from pgjax.engine.framing import fit_frame
+from pgjax.engine.framing import Framer
 from pgjax.engine.opening import Opening
 from pgjax.engine.plan import Tuning
 from pgjax.engine.planner import Options
@@ -87,12 +87,13 @@ class Warmup:
             proposal = adaptation.fit_proposal(window, proposal, np.concatenate(z))
         if frame is not None and share < 1 and run.chains.theta:
             centre, theta = z[:, z.shape[1] // 2 :].mean((0, 1)), trees.on_host(run.chains.theta, 0)
-            arguments = plan.continuous, centre, z.std((0, 1)), frame.mode
-            frame = fit_frame(self._model, theta, *arguments) or frame
+            framer = Framer(self._model, theta, plan.continuous)
+            frame = framer.fit(centre, z.std((0, 1)), frame.mode) or frame
         if plan.hamiltonian and (share == 1 or not plan.continuous):
             metric = adaptation.settle_step(window, metric)
         elif plan.hamiltonian:
-            metric = adaptation.fit_metric(window, metric, pooled=share >= _POOLED_FROM)
+            pooled, joint = share >= _POOLED_FROM, frame is not None
+            metric = adaptation.fit_metric(window, metric, pooled=pooled, joint=joint)
         chains = run.chains._replace(metric=metric)
         return run._replace(tuning=Tuning(anchor, proposal, frame), chains=chains)
 

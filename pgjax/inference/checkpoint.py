@@ -27,7 +27,7 @@ from pgjax.moves.hamiltonian import Metric
 from pgjax.moves.tries import Proposal
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
-from pgjax.targets.frame import Frame
+from pgjax.targets.frame import Frame, Matrices
 from pgjax.targets.guided import Anchor
 from pgjax.targets.model import ModelTarget
 
@@ -195,13 +195,16 @@ def _decoded(stored: dict[str, Any], target: ModelTarget, update: Update | None)
     plan = {name: tuple(v) if isinstance(v, list) else v for name, v in stored["plan"].items()}
     chains = rebuilt(stored["chains"], metric=Metric)
     chains["path"] = jax.tree.unflatten(jax.tree.structure(target.layout.draw), chains["path"])
+    tuning = stored["tuning"]
+    if frame := tuning["frame"]:
+        tuning = tuning | {
+            "frame": rebuilt(frame, gain=Matrices, factor=Matrices, inverse=Matrices)
+        }
     parts = {
         "plan": Plan(
             **rebuilt(plan | {"update": update}, plain=Sweep, guided=Sweep, marginal=Sweep)
         ),
-        "tuning": Tuning(
-            **rebuilt(stored["tuning"], anchor=Anchor, proposal=Proposal, frame=Frame)
-        ),
+        "tuning": Tuning(**rebuilt(tuning, anchor=Anchor, proposal=Proposal, frame=Frame)),
         "chains": Chain(**chains),
     }
     return Run(**stored | parts)

@@ -1,7 +1,7 @@
 """Hamiltonian Monte Carlo on θ and the whitened path together, for wide states.
 
 With many coordinates no particle comes near the reference, and a guide for each θ costs their
-number cubed. So one guide is frozen, with a first-order correction for θ. It maps noise ε onto
+number cubed. So one guide is frozen, all but the model's own transition. It maps noise ε onto
 paths, ε is nearly standard normal, and that part of the dynamics is integrated exactly (Shahbaba,
 Lan, Johnson and Neal, 2014).
 """
@@ -33,18 +33,16 @@ def joint_move(
 ) -> tuple[Theta, Tree, Trajectory]:
     def state_at(z: Array, noise: Array) -> tuple[Array, tuple[Theta, Tree]]:
         moved, log_prior = constrain(model, theta, names, z)
-        charts, placed = Charts(model.at(moved)), Placed(frame, z)
-        path, log_jacobians = charts.draw_path(placed.colour(noise))
+        charts = Charts(model.at(moved))
+        path, log_jacobians = Placed(frame, charts, z).colour(noise)
         # The move supplies a standard normal, which only the padding of a short draw should keep.
         gaussian = 0.5 * jax.vmap(lambda row, e: jnp.where(charts.used(row), e**2, 0.0).sum())(
             charts.steps.rows, noise
         )
-        terms = (
-            add_logs(log_jacobians, charts.steps.log_terms(path)) + gaussian + placed.log_stretch()
-        )
+        terms = add_logs(log_jacobians, charts.steps.log_terms(path)) + gaussian
         return jnp.append(terms, log_prior), (moved, path)
 
     z = unconstrain(model, theta, names)
-    noise = Placed(frame, z).whiten(Charts(model.at(theta)).locate_path(path))
+    noise = Placed(frame, Charts(model.at(theta)), z).whiten(path)
     result = hamiltonian_move(key, state_at, z, metric, noise)
     return *trees.select(result.accepted, result.found, (theta, path)), result._replace(found=None)

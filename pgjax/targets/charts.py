@@ -101,5 +101,15 @@ class Charts:
         return jax.tree.unflatten(structure, leaves)
 
 
+def resolved(spread: Array, v: Array, log_jacobian: Array) -> Array:
+    """Whether floats can hold noise of this `spread` at the coordinates `v`.
+
+    Smaller noise rounds away, so each step would look more probable than it is, and a far θ with a
+    tiny scale would win. A log or logit scale has at least the gaps of floats near 1.
+    """
+    gap = jnp.finfo(v.dtype).eps * (jnp.abs(v) + (log_jacobian != 0))
+    return (spread > 16 * gap).all()
+
+
 def finite(array: Array, otherwise: Array | float = 0.0) -> Array:
     return jnp.where(jnp.isfinite(array), array, otherwise)

@@ -119,18 +119,6 @@ def approximate(
     return jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), first, rest)
 
 
-def carry_slopes(charts: Charts, coordinates: Array) -> Array:
-    """Along a path, the slopes of the new carry in the parent's and in the draw: (T, S + D, S)."""
-    steps = charts.steps
-    parents = steps.history(steps.start, steps.rows, charts.draw_path(coordinates)[0])
-
-    def at(carry: Tree, row: Row, v: Array) -> Array:
-        move = steps.either(row, lambda phase: _transition(charts, phase, carry, row, v))
-        return jnp.concatenate([move.carry_by_parent.T, move.carry_by_draw.T])
-
-    return jax.vmap(at)(parents, steps.rows, coordinates)
-
-
 class _Transition(NamedTuple):
     """`δv = offset + drift·δs + scale·noise`, and the change in the new carry."""
 

@@ -19,7 +19,7 @@ from pgjax.numerics.linalg import diagonal, dot, invert_lower
 from pgjax.numerics.loops import Mode, scan
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import AnyArray, Tree
-from pgjax.targets.charts import Charts, finite
+from pgjax.targets.charts import Charts, finite, resolved
 from pgjax.targets.expansion import Gaussian, approximate
 from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
 from pgjax.targets.model import ModelTarget, Row, add_logs
@@ -107,7 +107,8 @@ class GuidedSteps(Steps):
             v = self._coordinates(carry, row, noise)
             draw, log_jacobian = self._charts.draw(carry, row.model, v)
             log_joint = add_logs(log_jacobian, self._model.log_joint(carry, row.model, draw))
-            log_joint = jnp.where(_resolved(row.now.factor, v, log_jacobian), log_joint, -jnp.inf)
+            fits = resolved(diagonal(row.now.factor), v, log_jacobian)
+            log_joint = jnp.where(fits, log_joint, -jnp.inf)
             log_determinant = self._log_determinant(row)
             log_potential = self._log_potential(carry, row, draw, noise, log_joint)
             state = self.advance(carry, row, draw), total + (log_joint + log_determinant - baseline)
@@ -148,16 +149,6 @@ class GuidedSteps(Steps):
         ratio = twist + 0.5 * dot(noise, noise) + constant
         # The look-ahead overflows only for a particle that has run away.
         return add_logs(finite(ratio, -jnp.inf), log_joint)
-
-
-def _resolved(factor: Array, v: Array, log_jacobian: Array) -> Array:
-    """Whether floats can hold noise of this size at `v`.
-
-    Smaller noise rounds away, so each step would look more probable than it is, and a far try
-    with a tiny scale would win. A log or logit scale has at least the gaps of floats near 1.
-    """
-    gap = jnp.finfo(v.dtype).eps * (jnp.abs(v) + (log_jacobian != 0))
-    return (diagonal(factor) > 16 * gap).all()
 
 
 @jax.tree_util.register_dataclass

@@ -111,6 +111,39 @@ def test_a_wide_gaussian_state_with_an_unknown_drift(width):
     )
 
 
+@pytest.mark.parametrize(
+    ("vanishing", "method"),
+    [("state", "joint"), pytest.param("observation", "backward", marks=pytest.mark.slow)],
+)
+def test_a_wide_state_whose_noise_may_be_near_zero(vanishing, method):
+    """The lowest tenth of the scale's posterior is where a frozen guide alone would never go."""
+    rng, length, grid = np.random.default_rng(0), 20, np.linspace(-10, 1, 300)
+
+    def scales(sd):
+        return (sd, 1.0) if vanishing == "state" else (1.0, sd)
+
+    step, noise = scales(0.02)
+    y = rng.normal(rng.normal(0, step, (length, 8)).cumsum(0), noise)
+    model = pgjax.StateSpaceModel(
+        {"sd": dist.HalfNormal(0.5)},
+        lambda p, u: dist.Normal(jnp.zeros(8), 2.0),
+        lambda p, x, u: dist.Normal(x, scales(p["sd"])[0]),
+        lambda p, x, u: dist.Normal(x, scales(p["sd"])[1]),
+    )
+
+    def log_posterior(z):
+        (step, noise), times = scales(np.exp(z)), np.arange(length)
+        covariance = 4 + step**2 * np.minimum.outer(times, times) + noise**2 * np.eye(length)
+        return stats.multivariate_normal(cov=covariance).logpdf(y.T).sum() + z - 2 * np.exp(2 * z)
+
+    result, weights = fit(model, y), special.softmax([log_posterior(z) for z in grid])
+    z, low = np.log(result.posterior["sd"].values), weights.cumsum() < 0.1
+    edge = grid[low][-1] + (grid[1] - grid[0]) / 2
+    assert result.attrs["method"] == method
+    assert_chain_mean(z, weights @ grid, precision=0.06)
+    assert_chain_mean(z < edge, weights @ low, precision=0.015)
+
+
 def test_a_switching_level_has_the_guide_on_its_continuous_part():
     y, matrix, jumps = Y[:6], np.array([[0.8, 0.2], [0.3, 0.7]]), np.array([-0.6, 0.6])
 

@@ -15,7 +15,7 @@ from pgjax.laws.coordinates import Chart
 from pgjax.moves import marginal as marginal_moves
 from pgjax.moves.hamiltonian import Metric
 from pgjax.moves.tries import Proposal
-from pgjax.targets.frame import Frame, Placed
+from pgjax.targets import frame as frames
 from pgjax.targets.guided import GuidedSteps
 from tests.exact import Mismatch, assert_same_means
 
@@ -122,11 +122,13 @@ def marginal(key, target, anchor, state):
 def joint(key, target, anchor, state):
     """With a frame whose every part is arbitrary."""
     rng = np.random.default_rng(0)
-    gain, carry = 0.3 * rng.normal(size=(LENGTH, 2, 2)), 0.5 * rng.normal(size=(LENGTH, 4, 2))
+    gain = 0.3 * rng.normal(size=(LENGTH, 2, 2))
     factor = np.tile([[0.4, 0.0], [0.1, 0.35]], (LENGTH, 1, 1))
-    matrices = gain.mT, factor.mT, np.linalg.inv(factor).mT, gain, factor, carry
-    slopes = 0.2 + 0.2 * rng.normal(size=(3, 2, LENGTH, 2))
-    frame = jax.tree.map(jnp.asarray, Frame(np.array([0, -0.7]), anchor.path, *matrices, *slopes))
+    matrices = (frames.Matrices(m.mT, m) for m in (gain, factor, np.linalg.inv(factor)))
+    scale, information, offset, parent = rng.uniform(0.3, 0.6, (4, LENGTH, 2))
+    slopes = 0.2 + 0.2 * rng.normal(size=(2, 2, LENGTH, 2))
+    fields = anchor.path, scale, information, offset - 0.4, parent, *matrices, *slopes
+    frame = jax.tree.map(jnp.asarray, frames.Frame(np.array([0, -0.7]), np.ones(2), *fields))
     return iterated(key, target, state, Plan("joint", None, continuous=NAMES), frame=frame)
 
 
@@ -156,7 +158,7 @@ def test_each_move_keeps_the_joint_law_with_a_good_and_a_bad_anchor(move, prior_
         (whitened_gradient, GuidedSteps, "_log_determinant"),
         (guided_sweep, Chart, "log_jacobian"),
         (given_path, Chart, "log_jacobian"),
-        (joint, Placed, "log_stretch"),
+        (joint, frames, "_log_stretch"),
     ],
 )
 def test_dropping_a_jacobian_fails(move, owner, dropped, prior_draws, monkeypatch):
