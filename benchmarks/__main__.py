@@ -8,23 +8,48 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import picture
 
-# The module, its arguments, and those that make it tiny; None if it has no tiny size.
-_RUNS = {
-    "Mixing": ("mixing", "", "--only volatility-short --keys 1 --warmup 30 --draws 20"),
-    "Epidemics": ("epidemic", "", "--only town --keys 1 --warmup 20 --draws 10"),
-    "Other libraries": ("peers", "", "--length 20 --draws 20"),
-    "The first call": ("first_call", "", None),
-    "Where a guide helps little": ("fallback", "", None),
-    "Through NumPyro": ("numpyro_kernel", "", None),
-    "Sweep cost": ("sweeps", "--work 4e6", "--particles 4 --chains 1 --length 10 --work 100"),
-    "A whole analysis": ("workflow", "", None),
-    "Scale": ("scale", "", "--sizes 10 --draws 2"),
-    "Cores": ("cores", "", None),
+
+class Part(NamedTuple):
+    """A module, and the arguments of each of its runs."""
+
+    module: str
+    tiny: str | None  # None if it has no simulated data
+    simulated: tuple[str, ...] = ("",)
+    published: tuple[str, ...] | None = None  # in place of those, given the folder DATA
+
+
+_OTHER_SWEEPS = "--particles 8 64 512 --chains 1 8 --work 2e6 --model "
+_PUBLISHED = "--data DATA"
+PARTS = {
+    "Mixing": Part(
+        "mixing", "--only markov-2 --keys 1 --warmup 10 --draws 20", published=(_PUBLISHED, "")
+    ),
+    "References": Part("references", None, (), ("DATA",)),
+    "Epidemics": Part(
+        "epidemic",
+        "--only town --keys 1 --warmup 10 --draws 10",
+        ("--keys 1",),
+        (_PUBLISHED, "--keys 1"),
+    ),
+    "Other libraries": Part("peers", "--length 20 --draws 20"),
+    "The first call": Part("first_call", "--warmup 10 --draws 20", published=(_PUBLISHED,)),
+    "Where a guide helps little": Part("fallback", "--models 1 --warmup 10 --draws 20"),
+    "Through NumPyro": Part(
+        "numpyro_kernel", "--only counts --keys 1 --warmup 10 --draws 20", published=(_PUBLISHED,)
+    ),
+    "Sweep cost": Part(
+        "sweeps",
+        "--particles 4 --chains 1 --length 10 --work 100",
+        ("--work 4e6", _OTHER_SWEEPS + "vector", _OTHER_SWEEPS + "categorical"),
+    ),
+    "A whole analysis": Part("workflow", "--lengths 30 --warmup 10 --draws 20"),
+    "Scale": Part("scale", "--sizes 10 --draws 2"),
+    "Cores": Part("cores", "--only counts --warmup 10 --draws 20 --times 1"),
 }
-_TAKE_DATA = "mixing", "epidemic", "first_call", "numpyro_kernel"
 
 
 def output_of(module: str, arguments: list[str]) -> str:
@@ -43,15 +68,16 @@ def main(arguments: list[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     args.output.mkdir(parents=True, exist_ok=True)
     report, text = args.output / "benchmarks.md", "# Benchmarks\n"
-    for title, (module, usual, tiny) in _RUNS.items():
-        if (own := tiny if args.tiny else usual) is None:
-            continue
-        print(title, flush=True)
-        data = ["--data", str(args.data)] if args.data and module in _TAKE_DATA else []
-        text += f"\n## {title}\n\n{output_of(module, own.split() + data)}"
-        if data and module in _TAKE_DATA[:2]:  # these have simulated series as well
-            text += f"\n{output_of(module, own.split())}"
-        report.write_text(text, encoding="utf-8")
+    for title, part in PARTS.items():
+        runs = (args.data and part.published) or part.simulated
+        if args.tiny:
+            runs = (part.tiny,) if part.tiny else ()
+        for number, run in enumerate(runs):
+            print(title, run, flush=True)
+            words = [str(args.data) if word == "DATA" else word for word in run.split()]
+            text += f"\n## {title}\n" if number == 0 else ""
+            text += f"\n{output_of(part.module, words)}"
+            report.write_text(text, encoding="utf-8")
     picture.draw(report, args.output / "mixing.png")
 
 

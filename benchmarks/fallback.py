@@ -4,6 +4,7 @@ taskset -c 0 python -m benchmarks.fallback
 """
 
 import dataclasses
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,7 @@ import numpyro.distributions as dist
 import pgjax
 from benchmarks import problems
 from benchmarks.mixing import disagreement, summarise, through_sample
-from benchmarks.timing import footer, timed
+from benchmarks.timing import footer, parser_with_sizes, timed
 
 
 def cases() -> dict[str, problems.Problem]:
@@ -51,13 +52,17 @@ def cases() -> dict[str, problems.Problem]:
 
 
 def main() -> None:
+    parser = parser_with_sizes(__doc__)
+    parser.add_argument("--models", type=int, help="how many of them")
+    args = parser.parse_args()
+    sizes = {"num_warmup": args.warmup, "num_samples": args.draws}
     print("| model | seconds | unguided | smallest ESS | unguided | gap in means, SE |")
     print("|---" + "|--:" * 5 + "|")
-    for name, problem in cases().items():
+    for name, problem in list(cases().items())[: args.models]:
         runs = []
         for guide in (True, False):
-            through_sample(problem, 0, guide=guide)
-            runs.append(timed(lambda p=problem, g=guide: through_sample(p, 0, guide=g)))
+            (run := partial(through_sample, problem, 0, guide=guide, **sizes))()
+            runs.append(timed(run))
         default, plain = (summarise(draws) for draws, _ in runs)
         print(
             f"| {name} | {runs[0][1]:.2f} | {runs[1][1]:.2f} | {default.ess.min():.0f} "

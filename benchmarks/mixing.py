@@ -16,7 +16,7 @@ import xarray as xr
 import pgjax
 from benchmarks import problems
 from benchmarks.nuts import compiled_nuts
-from benchmarks.timing import footer, timed
+from benchmarks.timing import footer, parser_with_sizes, timed
 
 Draws = dict[str, np.ndarray]
 
@@ -80,19 +80,21 @@ def print_row(name: str, length: int, rows: list[tuple[float, ...]], first: floa
     print(f"| {name} | {length} | {rates} | {rate / peer:.1f} | {checks} |", flush=True)
 
 
+def series_arguments(about: str | None) -> argparse.Namespace:
+    parser = parser_with_sizes(about)
+    parser.add_argument("--data", type=Path, help="a folder with the published series")
+    parser.add_argument("--only", nargs="+", help="names of series")
+    parser.add_argument("--keys", type=int, default=3)
+    return parser.parse_args()
+
+
 def run_table(
     about: str | None,
     peer: str,
     load: Callable[[Path | None], dict[str, Any]],
     compare: Callable[..., None],
 ) -> None:
-    parser = argparse.ArgumentParser(description=about)
-    parser.add_argument("--data", type=Path, help="a folder with the published series")
-    parser.add_argument("--only", nargs="+", help="names of series")
-    parser.add_argument("--keys", type=int, default=3)
-    parser.add_argument("--warmup", type=int, help="by default, each sampler's own")
-    parser.add_argument("--draws", type=int, default=1000, help="the peer gets a few times as many")
-    args = parser.parse_args()
+    args = series_arguments(about)
     checks = "worst R-hat | gap in means, SE | first call, s"
     print(f"| series | T | {peer} | pgjax | ratio | {checks} |")
     print("|---" + "|--:" * 7 + "|")

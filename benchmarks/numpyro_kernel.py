@@ -3,10 +3,8 @@
 taskset -c 0 python -m benchmarks.numpyro_kernel [--data FOLDER]
 """
 
-import argparse
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,15 +14,20 @@ from numpyro.infer import MCMC
 
 import pgjax
 from benchmarks import problems
-from benchmarks.mixing import Draws, summarise, through_sample
+from benchmarks.mixing import Draws, series_arguments, summarise, through_sample
 from benchmarks.timing import footer, timed
 from pgjax.inference import numpyro_kernel
 
 
-def compare(name: str, problem: problems.Problem) -> None:
+def compare(
+    name: str, problem: problems.Problem, keys: int, warmup: int | None, draws: int
+) -> None:
+    length = warmup or 1000
     kernel, arguments = pgjax.ParticleGibbs(problem.with_scan), (problem.y, problem.inputs)
     # Without its progress bar, `MCMC` compiles its loop again on every run, whatever the kernel.
-    mcmc = MCMC(kernel, num_warmup=1000, num_samples=1000, num_chains=4, chain_method="vectorized")
+    mcmc = MCMC(
+        kernel, num_warmup=length, num_samples=draws, num_chains=4, chain_method="vectorized"
+    )
 
     def through_mcmc(seed: int) -> Draws:
         mcmc.run(jax.random.key(seed), *arguments)
@@ -36,11 +39,13 @@ def compare(name: str, problem: problems.Problem) -> None:
             state = kernel.sample(state, arguments, {})
             return state, state.z
 
-        return {site: a[1000:] for site, a in lax.scan(step, state, length=2000)[1].items()}
+        return {
+            site: a[length:] for site, a in lax.scan(step, state, length=length + draws)[1].items()
+        }
 
     def like_the_nuts_peer(seed: int) -> Draws:
         keys = jax.random.split(jax.random.key(seed), 4)
-        chains = [loop(kernel.init(key, 1000, None, arguments, {})) for key in keys]
+        chains = [loop(kernel.init(key, length, None, arguments, {})) for key in keys]
         return {site: np.stack([chain[site] for chain in chains]) for site in chains[0]}
 
     def rate(run: Callable[[int], Draws], seed: int) -> float:
@@ -49,20 +54,19 @@ def compare(name: str, problem: problems.Problem) -> None:
         draws, seconds = timed(lambda: run(seed))
         return summarise(jax.tree.map(np.asarray, draws)).ess.min() / seconds
 
-    runs = partial(through_sample, problem), like_the_nuts_peer, through_mcmc
-    direct, *others = np.median([[rate(run, seed) for run in runs] for seed in range(3)], 0)
+    direct = partial(through_sample, problem, num_warmup=warmup, num_samples=draws)
+    runs = direct, like_the_nuts_peer, through_mcmc
+    direct, *others = np.median([[rate(run, seed) for run in runs] for seed in range(keys)], 0)
     cells = (f"{other:.0f} | {direct / other:.2f} |" for other in others)
     print(f"| {name} | {direct:.0f} |", *cells, flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="a folder with the published series")
-    args = parser.parse_args()
+    args = series_arguments(__doc__)
     print("| series | `sample` | compiled loop | ratio | `MCMC` | ratio |\n|---" + "|--:" * 5 + "|")
     for name, problem in problems.load(args.data).items():
-        if name.startswith(("volatility", "polio", "counts")):
-            compare(name, problem)
+        if name.startswith(tuple(args.only or ("volatility", "polio", "counts"))):
+            compare(name, problem, args.keys, args.warmup, args.draws)
     print(footer())
 
 

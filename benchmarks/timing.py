@@ -1,16 +1,31 @@
-"""Timing a call, and describing the machine that made it."""
+"""What the benchmarks share: their sizes, timing a call, and describing the machine."""
 
+import argparse
 import gc
+import multiprocessing
 import platform
 import re
 import resource
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import jax
+
+
+def parser_with_sizes(about: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("--warmup", type=int, help="by default, each sampler's own")
+    parser.add_argument("--draws", type=int, default=1000, help="of pgjax, in each chain")
+    return parser
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def timed(call: Callable[[], Any]) -> tuple[Any, float]:
@@ -26,8 +41,9 @@ def first_and_best(call: Callable[[], Any], repeats: int = 2) -> tuple[float, fl
 
 
 def peak_memory() -> float:
-    """Of this process, in GB."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    """Of this process or any that it started, in GB."""
+    whose = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
+    return max(resource.getrusage(who).ru_maxrss for who in whose) / 2**20
 
 
 def footer() -> str:

@@ -3,7 +3,6 @@
 taskset -c 0 python -m benchmarks.workflow
 """
 
-import argparse
 import tempfile
 from functools import partial
 from unittest import mock
@@ -14,19 +13,19 @@ import pandas as pd
 
 import pgjax
 from benchmarks.problems import simulated_ar1
-from benchmarks.timing import first_and_best, footer
+from benchmarks.timing import first_and_best, footer, parser_with_sizes
 from pgjax.inference import result
 
 KEY = jax.random.key(0)
 MODEL = pgjax.models.count_regression()
 
 
-def seconds_of_each_step(length: int, draws: int) -> dict[str, float]:
+def seconds_of_each_step(length: int, warmup: int | None, draws: int) -> dict[str, float]:
     rng = np.random.default_rng(0)
     counts = rng.poisson(np.exp(1 + simulated_ar1(rng, 0.7, 0.3, length)))
     y = pd.Series(counts, pd.date_range("1990", periods=length))
     cuts = np.sort(rng.choice(length - 1, min(200, length // 10) - 1, replace=False)) + 1
-    sample = partial(pgjax.sample, KEY, MODEL, num_samples=draws, progress=False)
+    sample = partial(pgjax.sample, KEY, MODEL, num_warmup=warmup, num_samples=draws, progress=False)
 
     def saved() -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -49,11 +48,12 @@ def seconds_of_each_step(length: int, draws: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_with_sizes(__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[200, 4000])
-    parser.add_argument("--draws", type=int, default=1000)
     args = parser.parse_args()
-    columns = {length: seconds_of_each_step(length, args.draws) for length in args.lengths}
+    columns = {
+        length: seconds_of_each_step(length, args.warmup, args.draws) for length in args.lengths
+    }
     print("| seconds |", *(f"T = {length:,} |" for length in columns))
     print("|---" + "|--:" * len(columns) + "|")
     for name, row in pd.DataFrame(columns).iterrows():

@@ -39,12 +39,8 @@ def test_a_notebook_runs(notebook, monkeypatch):
 def test_the_benchmark_suite_runs_at_a_tiny_size(tmp_path):
     suite.main([str(tmp_path), "--tiny"])
     report = (tmp_path / "benchmarks.md").read_text()
-    for row in (
-        "geometric mean",
-        "| volatility-short | 250 |",
-        "| town | 30 |",
-        "`stochvol`",
-        "jax 0.",
-    ):
-        assert row in report
+    sections = dict(part.split("\n", 1) for part in report.split("\n## ")[1:])
+    assert list(sections) == [title for title, part in suite.PARTS.items() if part.tiny]
+    for text in sections.values():
+        assert text.count("|\n") > 2 and "jax 0." in text and "peak memory" in text
     assert (tmp_path / "mixing.png").stat().st_size
