@@ -27,7 +27,7 @@ from pgjax.targets.parameters import unconstrain
 
 _CHUNK_BYTES, _ALL_CHUNKS_BYTES = 1 << 23, 1 << 28  # of the paths of one chain, and of all
 _CHUNK_DRAWS = 200
-_CHUNK_WORK = 20_000_000  # particle steps per chain: a fraction of a second
+_CHUNK_WORK = 50_000_000  # particle steps per chain: a fraction of a second
 _MOST_INTERLEAVED = 16  # particles; with more, a CPU gains nothing from vectorising chains
 
 

@@ -1,7 +1,9 @@
 """Deciding whether a guide helps, and giving it its first anchor."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -14,10 +16,12 @@ from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.guided import Anchor
 from pgjax.targets.model import ModelTarget
+from pgjax.targets.program import Derived, Recursion
 
 _WORST_VARIANCE = 2.0  # of a step's log weight, past which a guide is no better than none
 _BLOCK_VARIANCE = 0.25  # of a block's log weight
 _TAIL_EXCESS = 1.0  # in the mean log weight of a step, at three times the usual noise
+_BEGINNING = 2048  # times
 _NEIGHBOURS = 2  # on each side of a time
 _STRIDES = (32, 12, 4, 1)
 
@@ -33,10 +37,41 @@ def only_peak(
     rng: np.random.Generator, model: ModelTarget, starts: list[Start], spread: np.ndarray
 ) -> Peak | None:
     """The peak of the posterior of θ; None if there are several, or none."""
-    peaks = find_peaks(rng, (LaplaceLandscape(model, start) for start in starts), np.diag(spread))
-    return (
-        None if not peaks or any(_apart(model, peaks[0], peak) for peak in peaks[1:]) else peaks[0]
-    )
+    factor = np.diag(spread)
+    if model.length >= 4 * _BEGINNING and not model.layout.is_panel:
+        starts, factor = _nearer(rng, model, starts, factor)
+    peaks = _peaks(rng, model, starts, factor)
+    several = any(_apart(model, peaks[0], peak) for peak in peaks[1:])
+    return None if several or not peaks else peaks[0]
+
+
+def _peaks(
+    rng: np.random.Generator, model: ModelTarget, starts: list[Start], factor: np.ndarray
+) -> list[Peak]:
+    return find_peaks(rng, (LaplaceLandscape(model, start) for start in starts), factor)
+
+
+def _nearer(
+    rng: np.random.Generator, model: ModelTarget, starts: list[Start], factor: np.ndarray
+) -> tuple[list[Start], np.ndarray]:
+    """Starts drawn from the posterior given the beginning of a long series, and their spread.
+
+    They stay far apart in whatever only the rest of the series informs.
+    """
+    program: Any = _Beginning(model.program)
+    short = [start._replace(coordinates=start.coordinates[:_BEGINNING]) for start in starts]
+    peaks = _peaks(rng, ModelTarget(model.data, program), short, factor) if len(factor) else []
+    if not peaks:
+        return starts, factor
+    z = (peak.centre + peak.factor @ rng.standard_normal(len(factor)) for peak in cycle(peaks))
+    return [start._replace(z=next(z)) for start in starts], 0.5 * peaks[0].factor
+
+
+@dataclass(frozen=True)
+class _Beginning(Derived):
+    def __call__(self, data: Tree) -> Recursion:
+        recursion = self.base(data)
+        return recursion._replace(rows=trees.take(recursion.rows, slice(_BEGINNING)))
 
 
 def _apart(model: ModelTarget, first: Peak, second: Peak) -> bool:
