@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from pgjax.engine import planner
-from pgjax.engine.adaptation import proposal_at
 from pgjax.engine.chunks import Run
 from pgjax.engine.plan import Plan, Tuning
 from pgjax.engine.planner import Options
+from pgjax.engine.proposals import proposal_at
 from pgjax.engine.search import POPULATION, Peak, find_peaks
 from pgjax.engine.start import Start
 from pgjax.engine.survey import Surveyor

@@ -7,17 +7,19 @@ import jax
 import numpy as np
 from jax import Array
 
-from pgjax.engine import adaptation, integrating, planner
-from pgjax.engine.adaptation import Window
+from pgjax.engine import integrating, planner
 from pgjax.engine.chunks import Run
 from pgjax.engine.diagnosis import SamplingError
 from pgjax.engine.framing import Framer
 from pgjax.engine.guiding import Verdict, judge, only_peak
+from pgjax.engine.metrics import first_metric
 from pgjax.engine.plan import Chain, Plan, Tuning
 from pgjax.engine.planner import Options
+from pgjax.engine.proposals import proposal_at
 from pgjax.engine.search import Peak
 from pgjax.engine.start import Start, find_start
 from pgjax.engine.survey import Surveyor
+from pgjax.engine.window import Window
 from pgjax.numerics import trees
 from pgjax.targets.continuous import continuous_part, has_both_parts
 from pgjax.targets.feynman_kac import Theta
@@ -112,7 +114,7 @@ class Opening:
 
     def _run(self, plan: Plan, starts: Sequence[Start], num_chains: int, shrink: float = 1) -> Run:
         scale = shrink * starts[0].prior_scale[self.moved]
-        metric = adaptation.first_metric(scale, num_chains, tuned=self._length > 0)
+        metric = first_metric(scale, num_chains, tuned=self._length > 0)
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *starts)
         theta, path = trees.on_host(stacked[:2], np.arange(num_chains) % len(starts))
         chains = Chain(theta, path, metric)
@@ -131,7 +133,7 @@ class Opening:
         alone, proposal = verdict.alone and not self._mixed, None
         plan = planner.guided_plan(self._model, self._options, self._plain, verdict.stride, alone)
         if plan.tries:
-            proposal = adaptation.proposal_at([peak], self.moved, verdict.anchor.path.dtype)
+            proposal = proposal_at([peak], self.moved, verdict.anchor.path.dtype)
         return run._replace(plan=plan, tuning=Tuning(verdict.anchor, proposal))
 
     def _filtered(self, theta: Theta) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from pgjax.engine.plan import Sweep
 from pgjax.engine.search import POPULATION
 from pgjax.moves.marginal import estimates
 from pgjax.numerics.trees import AnyArray, Tree
-from pgjax.targets import enumeration
+from pgjax.targets import summation
 from pgjax.targets.charts import finite
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
@@ -73,7 +73,7 @@ def _survey(
 ) -> Survey:
     thetas, log_priors = jax.vmap(lambda z: constrain(model, theta, model.layout.continuous, z))(z)
     if sweep is None:
-        totals = enumeration.log_terms(model, thetas, "wide").sum(0)
+        totals = summation.log_terms(model, thetas, "wide").sum(0)
         return Survey(thetas, finite(totals + log_priors, -jnp.inf), None, jnp.full(len(z), -1))
     keys = jax.random.wrap_key_data(words, impl="threefry2x32")
     found = estimates(keys, model, thetas, model.blank_path(), jnp.zeros(len(z), bool), *sweep[:2])

@@ -7,13 +7,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from pgjax.engine import adaptation, planner
-from pgjax.engine.adaptation import Window
+from pgjax.engine import metrics, planner
 from pgjax.engine.chunks import Run, advance
 from pgjax.engine.framing import Framer
 from pgjax.engine.opening import Opening
 from pgjax.engine.plan import Tuning
 from pgjax.engine.planner import Options
+from pgjax.engine.proposals import fit_proposal
+from pgjax.engine.window import Window
 from pgjax.numerics import trees
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
@@ -84,16 +85,16 @@ class Warmup:
         if anchor is not None and len(window.z) >= 100:
             anchor = window.anchor(anchor)
         if proposal is not None:
-            proposal = adaptation.fit_proposal(window, proposal, np.concatenate(z))
+            proposal = fit_proposal(window, proposal, np.concatenate(z))
         if frame is not None and share < 1 and run.chains.theta:
             centre, theta = z[:, z.shape[1] // 2 :].mean((0, 1)), trees.on_host(run.chains.theta, 0)
             framer = Framer(self._model, theta, plan.continuous)
             frame = framer.fit(centre, z.std((0, 1)), frame.mode) or frame
         if plan.hamiltonian and (share == 1 or not plan.continuous):
-            metric = adaptation.settle_step(window, metric)
+            metric = metrics.settle_step(window, metric)
         elif plan.hamiltonian:
             pooled, joint = share >= _POOLED_FROM, frame is not None
-            metric = adaptation.fit_metric(window, metric, pooled=pooled, joint=joint)
+            metric = metrics.fit_metric(window, metric, pooled=pooled, joint=joint)
         chains = run.chains._replace(metric=metric)
         return run._replace(tuning=Tuning(anchor, proposal, frame), chains=chains)
 

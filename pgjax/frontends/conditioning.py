@@ -19,7 +19,7 @@ from pgjax.laws.validity import Law
 from pgjax.numerics import trees
 from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.feynman_kac import Theta
-from pgjax.targets.layout import layout_of
+from pgjax.targets.inspection import layout_of
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.program import Proposal, Recursion, Starts
 

@@ -10,8 +10,9 @@ import xarray as xr
 from jax import Array
 from tqdm.auto import tqdm
 
-from pgjax.engine.chunks import Batch, Run, advance
+from pgjax.engine.chunks import Run, advance
 from pgjax.engine.diagnosis import SamplingError, explain
+from pgjax.engine.group import Batch
 from pgjax.engine.planner import Options
 from pgjax.engine.precision import warmed_up
 from pgjax.engine.warmup import Warmup, chain_key

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from pgjax.engine import spread
-from pgjax.engine.chunks import Batch, Run
+from pgjax.engine.chunks import Run
+from pgjax.engine.group import Batch
 from pgjax.frontends.functions import STATE
 from pgjax.frontends.labels import Labels
 from pgjax.kernels.options import check_count, check_system_size

@@ -19,7 +19,7 @@ from pgjax.moves.hamiltonian import Metric, Trajectory, parameter_move
 from pgjax.moves.tries import Proposal, Tries
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
-from pgjax.targets import enumeration
+from pgjax.targets import summation
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 
@@ -98,8 +98,8 @@ def enumerated_tries(
 ) -> tuple[Theta, Array, Array]:
     """θ, whether it moved, and the tries. The path must then be drawn afresh."""
     tries = Tries(key, model, theta, names, proposal, count)
-    terms = enumeration.log_terms(model, tries.thetas, "wide")
-    # Differences sum more accurately than the terms do.
+    terms = summation.log_terms(model, tries.thetas, "wide")
+    # Differences keep what a sum of large terms would round away.
     chosen, tried = tries.choose((terms - terms[:, :1]).sum(0), terms[:, 0].sum())
     return trees.take(tries.thetas, chosen), chosen != 0, tried
 
@@ -110,6 +110,6 @@ def enumerated_hamiltonian(
     """For more parameters than tries can cover. The path must then be drawn afresh."""
 
     def log_terms(moved: Theta) -> Array:
-        return enumeration.log_terms(model, trees.repeat(moved, 1), "differentiable")
+        return summation.log_terms(model, trees.repeat(moved, 1), "differentiable")
 
     return parameter_move(key, model, theta, names, log_terms, metric)

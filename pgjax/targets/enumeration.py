@@ -1,46 +1,28 @@
-"""The forward algorithm and backward sampling, for a model with few states.
+"""Backward sampling after the forward algorithm: an exact path of a model with few states."""
 
-Probabilities are much faster to sum than their logarithms. But a state that the past all but rules
-out may be what the future needs, so a pass in which one may have underflowed is made again in logs.
-"""
-
-import functools
 import itertools
-import math
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pgjax.numerics import jaxprs, trees
+from pgjax.numerics import trees
 from pgjax.numerics.categorical import weights_from
 from pgjax.numerics.fusion import stored
-from pgjax.numerics.loops import Mode, scan
+from pgjax.numerics.loops import scan
 from pgjax.numerics.noise import Source
-from pgjax.numerics.trees import AnyArray, Tree
-from pgjax.targets.charts import finite
+from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
-from pgjax.targets.lattice import Lattice, lattice_of, with_state
-from pgjax.targets.model import ModelSteps, ModelTarget, Phase, Row, add_logs
-from pgjax.targets.sites import total_log_density
-
-_MOST_WRITTEN_OUT = 8
-_SAFE = 1e-12  # beside a predicted probability of this size, what underflows is negligible
-
-
-def log_terms(model: ModelTarget, thetas: Theta, mode: Mode) -> Array:
-    """Terms that sum to log p(y | θ), with shape (terms, lanes), for a first axis of lanes of θ."""
-    return _forward(model, thetas, mode)[0]
+from pgjax.targets.model import ModelTarget
+from pgjax.targets.summation import first_rows, first_weights, forward, known_lattice
 
 
 def draw_path(key: Array, model: ModelTarget, theta: Theta) -> tuple[Tree, Array]:
     """A path from its exact conditional, and each time's log p(y[t] | y[:t])."""
-    thetas, (_, first, later), steps = trees.repeat(theta, 1), _lattice(model), model.at(theta)
-    terms, filtered, incoming = (a[..., 0] for a in _forward(model, thetas, "narrow"))
-    uniforms, starts = Source(key).uniform((len(terms), 3)), _starts(steps)
+    thetas, (_, first, later), steps = trees.repeat(theta, 1), known_lattice(model), model.at(theta)
+    terms, filtered, incoming = (a[..., 0] for a in forward(model, thetas, "narrow"))
+    uniforms, starts = Source(key).uniform((len(terms), 3)), first_rows(steps)
 
     # Each state's link is drawn in advance, so that the loop only follows them.
     totals = list(itertools.accumulate(jnp.unstack(incoming, axis=2)))
@@ -63,180 +45,7 @@ def draw_path(key: Array, model: ModelTarget, theta: Theta) -> tuple[Tree, Array
     last = jnp.zeros(len(terms), jnp.int32).at[ends].set(last)
     rows = last, jnp.broadcast_to(links, filtered.shape), jnp.roll(steps.rows.is_first, -1)
     states, choices = scan(step, jnp.int32(0), stored(rows), reverse=True)[1]
-    begun = _first_weights(model, thetas)[np.arange(len(starts)), states[starts], :, 0]
+    begun = first_weights(model, thetas)[np.arange(len(starts)), states[starts], :, 0]
     chosen = jnp.asarray(first.into)[states[starts], jax.vmap(draw)(begun, uniforms[starts, 2])]
     path, own = trees.take(later.draws, choices), trees.take(first.draws, jnp.maximum(chosen, 0))
     return jax.tree.map(lambda a, b: a.at[starts].set(b), path, own), terms
-
-
-def _forward(model: ModelTarget, thetas: Theta, mode: Mode) -> tuple[Array, ...]:
-    """By time: the terms, each state's probability, and the relative weights of its links.
-
-    Lanes are the last axis, along which the loops vectorise.
-    """
-    layout, (states, _, links) = model.layout, _lattice(model)
-    begun = stored(_log_sum(_first_weights(model, thetas), 2))
-    is_first = model.at(trees.take(thetas, 0)).rows.is_first
-
-    def rows_at(theta: Theta) -> tuple[Row, Tree]:
-        steps, carries = model.at(theta), None
-        if len(layout.integer_leaves) < len(jax.tree.leaves(layout.carry)):
-            # The rest of the carry, such as a counter, is the same along every path.
-            carries = steps.history(steps.start, steps.rows, model.blank_path())
-        rows = steps.rows, carries
-        if mode != "differentiable":
-            return rows
-        # A transition may be undefined at a first row, and would then put NaN in the gradient.
-        return trees.select(
-            is_first, trees.repeat(trees.take(rows, is_first.argmin()), len(is_first)), rows
-        )
-
-    graph = jaxprs.trace(rows_at, trees.take(thetas, 0))
-    shared = not graph.depends_on(graph.inputs[0])
-    rows = rows_at(trees.take(thetas, 0)) if shared else jax.vmap(rows_at, out_axes=1)(thetas)
-
-    def tables(now: Tree) -> tuple[Array, Array]:
-        """With axes (parent, draw, lane). Mapping lanes first puts them last, with no transpose."""
-
-        def lane(state: list[AnyArray], draw: Tree, theta: Theta, now: Tree) -> tuple[Array, Array]:
-            steps = model.at(theta)
-            parent = with_state(layout, steps.start if now[1] is None else now[1], state)
-            return _weights(steps, steps.later, draw, parent, now[0])
-
-        lanes = jax.vmap(lane, (None, None, 0, None if shared else 0), axis_size=begun.shape[-1])
-        draws = jax.vmap(lanes, (None, 0, None, None))
-        return jax.vmap(draws, (0, None, None, None))(states, links.draws, thetas, now)
-
-    # Both steps give a time's term as `top + log(total)`.
-    def in_logs(carry: tuple[Array, Array], now: Tree) -> tuple[Tree, Tree]:
-        (moved, seen), is_first, series = tables(now[0]), now[1], 0 if now[2] is None else now[2]
-        incoming = stored(_by_end(add_logs(carry[0][:, None] + moved, seen), links.into, -jnp.inf))
-        joint = jnp.where(is_first, begun[series], into := _log_sum(incoming, 1))
-        term = stored(_log_sum(joint := stored(joint), 0))
-        filtered = joint - jnp.where(term > -jnp.inf, term, 0.0)
-        found = term, 1.0, jnp.exp(filtered), jnp.exp(incoming - into[:, None])
-        return (filtered, carry[1]), found
-
-    first_tops = lax.stop_gradient(_log_sum(begun, 1))
-    first = stored(jnp.exp(begun - first_tops[:, None]))
-    # In a Markov chain, what is seen depends on the state alone.
-    by_state = layout.markov and not layout.observation_reads_parent
-
-    def scaled(carry: tuple[Array, Array], now: Tree) -> tuple[Tree, Tree]:
-        (moved, seen), is_first, series = tables(now[0]), now[1], 0 if now[2] is None else now[2]
-        seen = stored(seen[:1] if by_state else seen)
-        top = _reduced(_larger, jnp.max, _reduced(_larger, jnp.max, seen, 0), 0)
-        top = stored(lax.stop_gradient(top))
-        likelihoods = jnp.broadcast_to(stored(jnp.exp(seen - top)), moved.shape)
-        likelihoods = _by_end(likelihoods, links.into, 0.0)
-        incoming = _by_end(carry[0][:, None] * jnp.exp(moved), links.into, 0.0)
-        predicted = stored(_reduced(lax.add, jnp.sum, incoming, 1))
-        if by_state:
-            joint = predicted * likelihoods[:, 0]
-        else:
-            joint = _reduced(lax.add, jnp.sum, incoming := incoming * likelihoods, 1)
-        joint = stored(jnp.where(is_first, first[series], joint))
-        total = stored(_reduced(lax.add, jnp.sum, joint, 0))
-        least = lax.stop_gradient(_smaller(total, _reduced(_smaller, jnp.min, predicted, 0)))
-        least = jnp.where(is_first, carry[1], _smaller(least, carry[1]))
-        filtered = joint * stored(1 / total)
-        top = jnp.where(is_first, first_tops[series], top)
-        return (filtered, least), (top, total, filtered, incoming)
-
-    series = jnp.cumsum(is_first) - 1 if layout.is_panel else None
-    rows, ones = (rows, is_first, series), jnp.ones(begun.shape[1:])
-    least, found = _over_time(scaled, (ones, ones[0]), rows, mode)
-    rough = lax.stop_gradient(found)
-    exact = lax.cond(
-        (least > _SAFE).all() & jnp.isfinite(rough[0].sum()),
-        lambda: rough,
-        lambda: lax.stop_gradient(_over_time(in_logs, (ones, ones[0]), rows, mode)[1]),
-    )
-    # Any gradient keeps a Hamiltonian move exact, so that of the first pass always serves.
-    return (exact[0] + finite(found[0] - rough[0]),) if mode == "differentiable" else exact
-
-
-def _over_time(step: Any, start: Tree, rows: Tree, mode: Mode) -> tuple[Array, tuple[Array, ...]]:
-    """The last part of the carry, and the results. Only a narrow pass keeps more than the terms."""
-    if mode != "wide":
-        (_, last), (tops, totals, *rest) = scan(step, start, rows, mode=mode)
-        terms = tops + jnp.log(totals).reshape(len(tops), -1)
-        return last, (terms, *rest) if mode == "narrow" else (terms,)
-
-    def summed(state: Tree, now: Tree) -> tuple[Tree, None]:
-        """Kahan's sum, which carries along what rounding has lost."""
-        (carry, (top, total, *_)), before, lost = step(state[0], now), *state[1:]
-        term = stored(top + jnp.log(total) + lost)
-        return (carry, after := before + term, term - (after - before)), None
-
-    ((_, last), *parts), _ = scan(summed, (start, 0 * start[1], 0 * start[1]), rows, mode=mode)
-    return last, (jnp.stack(parts),)
-
-
-def _lattice(model: ModelTarget) -> Lattice:
-    lattice = lattice_of(model)
-    assert lattice is not None
-    return lattice
-
-
-def _starts(steps: ModelSteps) -> AnyArray:
-    return np.zeros(1, int) if steps.starts is None else steps.starts.first
-
-
-def _first_weights(model: ModelTarget, thetas: Theta) -> Array:
-    """The log weights of the links from the start, with axes (series, state, link, lane)."""
-    links = _lattice(model).first
-
-    def lane(theta: Theta) -> Array:
-        steps = model.at(theta)
-
-        def series(row: Row) -> Array:
-            weigh = functools.partial(_weights, steps, steps.first, carry=steps.start, row=row)
-            return _by_end(add_logs(*jax.vmap(weigh)(links.draws))[None], links.into)
-
-        return jax.vmap(series)(trees.take(steps.rows, _starts(steps)))
-
-    return jax.vmap(lane, out_axes=-1, axis_size=max(map(len, thetas.values()), default=1))(thetas)
-
-
-def _weights(
-    steps: ModelSteps, phase: Phase, draw: Tree, carry: Tree, row: Row
-) -> tuple[Array, Array]:
-    """The draw's own log density, which often is the same at all times, and the rest."""
-    sites, new, _ = steps.replay(phase, carry, row, draw)
-    seen = total_log_density(sites.observed) + steps.log_seen(new, row)
-    return total_log_density(sites.latent.values()), seen
-
-
-def _by_end(table: Array, into: np.ndarray, filling: float = -np.inf) -> Array:
-    """From the leading axes (parent, draw) to (state, link into it)."""
-    if np.array_equal(into, np.arange(math.prod(table.shape[:2])).reshape(table.shape[:2]).T):
-        return table.swapaxes(0, 1)
-    return trees.select(
-        into >= 0, trees.take(lax.collapse(table, 0, 2), np.maximum(into, 0)), filling
-    )
-
-
-def _reduced(
-    combine: Callable[[Array, Array], Array], whole: Any, array: Array, axis: int
-) -> Array:
-    """Written out, a short reduction leaves the loop over lanes innermost."""
-    if array.shape[axis] > _MOST_WRITTEN_OUT:
-        return whole(array, axis)
-    return functools.reduce(combine, jnp.unstack(array, axis=axis))
-
-
-def _larger(a: Array, b: Array) -> Array:
-    return lax.select(a > b, a, b)
-
-
-def _smaller(a: Array, b: Array) -> Array:
-    return lax.select(a < b, a, b)
-
-
-def _log_sum(values: Array, axis: int) -> Array:
-    """Its gradient is finite even if all the values are minus infinity."""
-    top = lax.stop_gradient(_reduced(_larger, jnp.max, values, axis))
-    empty = top == -jnp.inf
-    terms = jnp.exp(values - jnp.expand_dims(jnp.where(empty, 0.0, top), axis))
-    return top + jnp.log(jnp.where(empty, 1.0, _reduced(lax.add, jnp.sum, terms, axis)))

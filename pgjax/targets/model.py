@@ -17,7 +17,8 @@ from pgjax.numerics.fusion import stored
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
-from pgjax.targets.layout import Layout, Stage, layout_of
+from pgjax.targets.inspection import layout_of
+from pgjax.targets.layout import Layout, Stage
 from pgjax.targets.program import Program, Proposal, Recursion, Step
 from pgjax.targets.simulator import idle_key, simulated
 from pgjax.targets.sites import Choose, Keys, Site, Sites, StepSites, total_log_density

@@ -20,7 +20,7 @@ from pgjax.laws.degenerate import Pattern, pattern_of
 from pgjax.laws.draws import placeholder
 from pgjax.laws.validity import Law
 from pgjax.numerics.trees import Tree
-from pgjax.targets.layout import layout_of
+from pgjax.targets.inspection import layout_of
 from pgjax.targets.model import ModelTarget, Phase, Row
 from pgjax.targets.program import Derived, Recursion, Step
 

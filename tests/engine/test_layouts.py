@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 
 import pgjax
-from pgjax.engine import chunks, planner, spread
-from pgjax.engine.adaptation import first_metric, proposal_at
+from pgjax.engine import group, planner, spread
+from pgjax.engine.metrics import first_metric
 from pgjax.engine.plan import Chain, Tuning
+from pgjax.engine.proposals import proposal_at
 from pgjax.engine.search import Peak
 from pgjax.frontends.problem import pose
 from pgjax.inference import archive
@@ -127,9 +128,7 @@ def test_the_iteration_lowers_for_cuda_without_callbacks(model, choose, monkeypa
 
     def chunk(key, chains, schedule):
         ids = np.arange(1024, dtype=np.int32)
-        return jax.tree.leaves(
-            chunks.run_group(key, ids, target, tuning, chains, schedule, plan, 3)
-        )
+        return jax.tree.leaves(group.run_group(key, ids, target, tuning, chains, schedule, plan, 3))
 
     leaves, structure = jax.tree.flatten(chains)
     flat = jax.jit(lambda key, leaves, schedule: chunk(key, structure.unflatten(leaves), schedule))

@@ -62,6 +62,16 @@ def test_a_guide_is_not_doubted_for_newton_steps_that_have_yet_to_end():
     assert attrs["guide"] and not attrs["unguided_particles"]
 
 
+def test_a_long_series_whose_beginning_misleads():
+    """The search starts from the first 2,048 times, where the level moves ten times as much."""
+    rng, grid = np.random.default_rng(0), np.linspace(0.3, 0.6, 61)
+    y = rng.normal(rng.normal(0, np.repeat([1.0, 0.1], [2048, 7000])).cumsum())
+    model = pgjax.models.local_level(y, noise_sd=1.0, level_sd=dist.Uniform(0.0, 2.0))
+    result, peer = fit(model, y, num_samples=150), UnobservedComponents(y, "local level")
+    weights = special.softmax([peer.loglike(np.array([1.0, sd**2])) for sd in grid])
+    assert_chain_mean(result.posterior["level_sd"], weights @ grid, precision=1e-3)
+
+
 def test_student_t_outliers():
     y = np.random.default_rng(0).normal(1.5, 1.0, 30)
     y[[4, 15, 16]] = 6.0, -3.5, 40.0

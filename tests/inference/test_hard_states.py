@@ -1,5 +1,6 @@
 """Degenerate, wide, finite and partly discrete states at the defaults, against exact answers."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -11,8 +12,10 @@ import pytest
 from scipy import special, stats
 
 import pgjax
+from pgjax.engine import iteration
 from pgjax.frontends.problem import pose
-from pgjax.targets import enumeration
+from pgjax.targets import enumeration, summation
+from pgjax.targets.continuous import continuous_part
 from tests import models
 from tests.exact import (
     Mismatch,
@@ -23,6 +26,7 @@ from tests.exact import (
     forward_backward,
     kalman_smoother,
 )
+from tests.inference.test_numpyro_kernel import draws_of
 
 KEY = jax.random.key(0)
 Y = np.array([2.0, 0.5, np.nan, 2.2, -0.4, 1.0, 0.3, -1.5])
@@ -71,6 +75,27 @@ def test_a_transition_without_noise_in_some_directions(model, system, memory):
     assert_gaussian(drawn.values, *kalman_smoother(system, np.nan * Y)[:2])
 
 
+def tied_model():
+    """The second coordinate's noise is half of the first's."""
+    system = degenerate([[0.6, 0], [0.2, 0.3]], [0.8, 0.4])
+    return dataclasses.replace(models.CORRELATED), system._asdict(), kalman_smoother(system, Y)
+
+
+@pytest.mark.slow
+def test_a_transition_without_noise_through_numpyro():
+    model, inputs, exact = tied_model()
+    assert_chain_gaussian(draws_of(model, Y[:, None], inputs)["x"], exact.mean, exact.covariance)
+
+
+@pytest.mark.slow
+def test_leaving_a_tied_coordinate_at_its_mean_fails(monkeypatch):
+    monkeypatch.setattr("pgjax.laws.degenerate.standardise", lambda root, gap: 0 * gap)
+    model, inputs, exact = tied_model()
+    x = fit(model, Y[:, None], inputs=inputs).states["x"].values
+    with pytest.raises(Mismatch):
+        assert_chain_gaussian(x, exact.mean, exact.covariance)
+
+
 def test_noise_that_turns_up_where_none_was_found_is_no_density():
     model = pgjax.StateSpaceModel(
         {},
@@ -84,8 +109,8 @@ def test_noise_that_turns_up_where_none_was_found_is_no_density():
     assert np.isnan(target.log_density({}, jax.tree.map(lambda a: 6 * a, path)))
 
 
-@pytest.mark.parametrize("width", [10, pytest.param(50, marks=pytest.mark.slow)])
-def test_a_wide_gaussian_state_with_an_unknown_drift(width):
+def wide_model(width):
+    """With an unknown drift. The last result checks draws of that and of the path."""
     rng, noise = np.random.default_rng(0), 0.3 * (0.4 + 0.6 * np.eye(width))
     y = rng.normal(0.5, 1, (5, width))
     y[1, ::2] = np.nan
@@ -102,13 +127,32 @@ def test_a_wide_gaussian_state_with_an_unknown_drift(width):
         5, 0.0, slope, np.pad(noise, (1, 0)), np.eye(width + 1)[1:], 0.64 * np.eye(width)
     )
     system.state_noise[0, 0, 0] = 1.0
-    exact, result = kalman_smoother(system, y), fit(model, y)
+    exact = kalman_smoother(system, y)
     kept = [i for i in range(len(exact.mean)) if i == 0 or i % (width + 1)]
-    draws = np.dstack([result.posterior["drift"], result.states["x"].values.reshape(4, 1000, -1)])
+
+    def check(drift, x):
+        draws, covariance = np.dstack([drift, x.reshape(4, 1000, -1)]), exact.covariance
+        assert_chain_gaussian(
+            draws, exact.mean[kept], covariance[np.ix_(kept, kept)], pairs=width == 10
+        )
+
+    return model, y, check
+
+
+@pytest.mark.parametrize("width", [10, pytest.param(50, marks=pytest.mark.slow)])
+def test_a_wide_gaussian_state_from_a_checkpoint_on(width, tmp_path):
+    model, y, check = wide_model(width)
+    fit(model, y, num_samples=50, checkpoint=tmp_path)
+    result = fit(model, y, checkpoint=tmp_path)
     assert result.attrs["method"] == "joint"
-    assert_chain_gaussian(
-        draws, exact.mean[kept], exact.covariance[np.ix_(kept, kept)], pairs=width == 10
-    )
+    check(result.posterior["drift"], result.states["x"].values)
+
+
+@pytest.mark.slow
+def test_a_wide_gaussian_state_through_numpyro():
+    model, y, check = wide_model(10)
+    draws = draws_of(model, y)
+    check(draws["drift"], draws["x"])
 
 
 @pytest.mark.parametrize(
@@ -144,7 +188,7 @@ def test_a_wide_state_whose_noise_may_be_near_zero(vanishing, method):
     assert_chain_mean(z < edge, weights @ low, precision=0.015)
 
 
-def test_a_switching_level_has_the_guide_on_its_continuous_part():
+def check_switching_level(draw):
     y, matrix, jumps = Y[:6], np.array([[0.8, 0.2], [0.3, 0.7]]), np.array([-0.6, 0.6])
 
     def transition(p, x, u):
@@ -171,11 +215,35 @@ def test_a_switching_level_has_the_guide_on_its_continuous_part():
         steps = np.log(matrix[path[:-1], path[1:]]).sum()
         scores.append(law.log_likelihood + steps + stats.norm.logpdf(log_sd, -0.7, 0.4))
         means.append(np.r_[log_sd, path, law.mean, path * law.mean])
-    result = fit(model, y)
-    regime, level = result.states["regime"].values, result.states["level"].values
-    draws = np.dstack([np.log(result.posterior["sd"]), regime, level, regime * level])
-    assert result.attrs["guide"] and "whitened_tries" in result.attrs["moves"]
+    found = draw(model, y)
+    regime, level = found["regime"], found["level"]
+    draws = np.dstack([np.log(found["sd"]), regime, level, regime * level])
     assert_chain_mean(draws, special.softmax(scores) @ np.array(means), precision=0.025)
+
+
+def with_a_guide(model, y):
+    result = fit(model, y)
+    assert result.attrs["guide"] and "whitened_tries" in result.attrs["moves"]
+    return {n: a.values for group in ("posterior", "states") for n, a in result[group].items()}
+
+
+def test_a_switching_level_has_the_guide_on_its_continuous_part():
+    check_switching_level(with_a_guide)
+
+
+@pytest.mark.slow
+def test_a_switching_level_through_numpyro():
+    check_switching_level(draws_of)
+
+
+@pytest.mark.slow
+def test_a_guide_given_the_wrong_discrete_path_fails(monkeypatch):
+    def shifted(model, path):
+        return continuous_part(model, path | {"regime": jnp.roll(path["regime"], 1)})
+
+    monkeypatch.setattr(iteration, "continuous_part", shifted)
+    with pytest.raises(Mismatch):
+        check_switching_level(with_a_guide)
 
 
 SWITCHING = pgjax.models.markov_switching_ar(
@@ -212,12 +280,30 @@ def test_enumeration_draws_the_exact_paths_of_a_panel_with_a_lagged_regime():
 
 
 def test_enumeration_that_draws_each_parent_evenly_fails(monkeypatch):
-    forward = enumeration._forward
+    forward = enumeration.forward
     monkeypatch.setattr(
-        enumeration, "_forward", lambda *a: (*forward(*a)[:2], 1 + 0 * forward(*a)[2])
+        enumeration, "forward", lambda *a: (*forward(*a)[:2], 1 + 0 * forward(*a)[2])
     )
     with pytest.raises(Mismatch):
         check_enumerated_paths()
+
+
+def test_the_sums_of_many_tries_stay_accurate_on_a_long_series():
+    """A plain sum of these terms in 32 bits is off by about one."""
+    y, rates = np.random.default_rng(0).poisson(3, 100_000), np.array([0.99, 1, 1.02], "f4")
+    model = pgjax.StateSpaceModel(
+        {"rate": dist.Exponential()},
+        lambda p, u: dist.Bernoulli(0.5),
+        lambda p, x, u: dist.Bernoulli(0.5),
+        lambda p, x, u: dist.Poisson(2.5 + x * p["rate"]),
+    )
+    terms = jax.jit(summation.log_terms, static_argnums=2)(
+        model.condition(y), {"rate": rates}, "wide"
+    )
+    exact = np.log(stats.poisson.pmf(np.c_[y], 2.5) + stats.poisson.pmf(np.c_[y], 2.5 + rates)).sum(
+        0
+    )
+    np.testing.assert_allclose((terms - terms[:, :1]).sum(0), exact - exact[0], atol=0.05)
 
 
 def test_enumeration_keeps_a_state_that_the_past_all_but_rules_out():
