@@ -1,6 +1,5 @@
 """Tuning the scales and the step of a Hamiltonian move."""
 
-
 import numpy as np
 
 from pgjax.engine.window import LARGEST_DENSE_METRIC, Window

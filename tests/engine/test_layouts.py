@@ -15,6 +15,7 @@ import pytest
 
 import pgjax
 from pgjax.engine import group, planner, spread
+from pgjax.engine.framing import Framer
 from pgjax.engine.metrics import first_metric
 from pgjax.engine.plan import Chain, Tuning
 from pgjax.engine.proposals import proposal_at
@@ -107,11 +108,14 @@ COUNTS = [1, 3, 8, 5]
         (pgjax.models.stochastic_volatility(), partial(planner.guided_plan, stride=2, alone=False)),
         (pgjax.models.sir(50, steps=2), partial(planner.marginal_plan, needed=64)),
         (pgjax.models.markov_switching_ar(COUNTS, order=1), planner.enumerated_plan),
+        (
+            pgjax.models.stochastic_volatility(),
+            lambda _, __, plain: dataclasses.replace(plain, method="joint", plain=None),
+        ),
     ],
-    ids=["guided and plain", "marginal", "enumeration"],
+    ids=["guided and plain", "marginal", "enumeration", "joint"],
 )
 def test_the_iteration_lowers_for_cuda_without_callbacks(model, choose, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     target, options = pose(dataclasses.replace(model), COUNTS).build(), planner.Options()
     plan, theta = (
         choose(target, options, planner.plain_plan(target, options)),
@@ -123,6 +127,10 @@ def test_the_iteration_lowers_for_cuda_without_callbacks(model, choose, monkeypa
         np.zeros((4, 1), "f4"), np.zeros((4, size, 1), "f4"), np.zeros(size, "f4")
     )
     tuning = Tuning(anchor, proposal_at([peak], np.ones(size, bool), "f4"))
+    if plan.method == "joint":
+        framer = Framer(dataclasses.replace(model).condition(COUNTS), theta, plan.continuous)
+        tuning = Tuning(frame=framer.fit(np.zeros(size), np.ones(size), anchor.path))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     state = jax.tree.map(lambda a: np.stack([a] * 1024), (theta, target.blank_path()))
     chains = Chain(*state, first_metric(np.ones(size, "f4"), 1024, tuned=True))
 

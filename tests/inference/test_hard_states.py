@@ -289,7 +289,7 @@ def test_enumeration_that_draws_each_parent_evenly_fails(monkeypatch):
 
 
 def test_the_sums_of_many_tries_stay_accurate_on_a_long_series():
-    """A plain sum of these terms in 32 bits is off by about one."""
+    """A plain sum of these terms in 32 bits is off by tens."""
     y, rates = np.random.default_rng(0).poisson(3, 100_000), np.array([0.99, 1, 1.02], "f4")
     model = pgjax.StateSpaceModel(
         {"rate": dist.Exponential()},
