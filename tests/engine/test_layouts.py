@@ -129,7 +129,9 @@ def test_the_iteration_lowers_for_cuda_without_callbacks(model, choose, monkeypa
     tuning = Tuning(anchor, proposal_at([peak], np.ones(size, bool), "f4"))
     if plan.method == "joint":
         framer = Framer(dataclasses.replace(model).condition(COUNTS), theta, plan.continuous)
-        tuning = Tuning(frame=framer.fit(np.zeros(size), np.ones(size), anchor.path))
+        tuning = jax.device_put(
+            Tuning(frame=framer.fit(np.zeros(size), np.ones(size), anchor.path))
+        )
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     state = jax.tree.map(lambda a: np.stack([a] * 1024), (theta, target.blank_path()))
     chains = Chain(*state, first_metric(np.ones(size, "f4"), 1024, tuned=True))
