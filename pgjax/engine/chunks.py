@@ -72,8 +72,8 @@ def advance(
         draws, evidence = jax.tree.map(lambda a: a[:filled].swapaxes(0, 1), batch[:2])
         return (job[0], chains), batch._replace(draws=draws, evidence=evidence if adapt else None)
 
-    iterations, size = range(run.iteration, run.iteration + count), kept * thinning
-    spans = [iterations[start : start + size] for start in range(0, count, size)]
+    iterations, stride = range(run.iteration, run.iteration + count), kept * thinning
+    spans = [iterations[start : start + stride] for start in range(0, count, stride)]
     jobs = [(ids, trees.on_host(run.chains, ids)) for ids in groups]
     for span, results in zip(spans, spread.in_rounds(chunk, jobs, spans, range(0)), strict=True):
         joined = jax.tree.map(lambda *parts: np.concatenate(parts)[: len(own)], *results)

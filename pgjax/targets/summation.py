@@ -36,7 +36,8 @@ def log_terms(model: ModelTarget, thetas: Theta, mode: Mode) -> Array:
 def forward(model: ModelTarget, thetas: Theta, mode: Mode) -> tuple[Array, ...]:
     """By time: the terms, each state's probability, and the relative weights of its links.
 
-    Lanes are the last axis, along which the loops vectorise.
+    That is in the narrow mode; the others give only `log_terms`. Lanes are the last axis, along
+    which the loops vectorise.
     """
     layout, (states, _, links) = model.layout, known_lattice(model)
     begun = stored(_log_sum(first_weights(model, thetas), 2))
