@@ -14,9 +14,10 @@ from pgjax.analysis import generation
 from pgjax.analysis.generation import Generated, Mode, Schedule
 from pgjax.engine.precision import double_precision
 from pgjax.frontends.conditioning import check_lags, past_of
+from pgjax.frontends.forms import first_that_fits, variants
 from pgjax.frontends.functions import OBSERVATION, STATE
 from pgjax.frontends.labels import Labels
-from pgjax.frontends.reading import Observed, first_that_fits, variants
+from pgjax.frontends.reading import Observed
 from pgjax.frontends.state_space import StateSpaceModel
 from pgjax.inference import datasets
 from pgjax.inference.starts import parameter_draws

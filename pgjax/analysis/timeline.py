@@ -9,10 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from pgjax.frontends import calendar
+from pgjax.frontends.forms import variants
 from pgjax.frontends.functions import OBSERVATION
 from pgjax.frontends.labels import Labels
 from pgjax.frontends.panel import by_unit, matched
-from pgjax.frontends.reading import Observed, like, read, variants
+from pgjax.frontends.reading import Observed, like, read
 from pgjax.inference import datasets
 from pgjax.kernels.options import check_count
 from pgjax.numerics import trees

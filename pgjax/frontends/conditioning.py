@@ -11,9 +11,10 @@ import numpyro
 import numpyro.distributions as dist
 
 from pgjax.frontends import data as arrays
+from pgjax.frontends.forms import WrongForm
 from pgjax.frontends.functions import OBSERVATION, Functions, Moment, parts_of
 from pgjax.frontends.labels import Labels
-from pgjax.frontends.reading import Observed, WrongForm
+from pgjax.frontends.reading import Observed
 from pgjax.laws.density import LargePoisson
 from pgjax.laws.validity import Law
 from pgjax.numerics import trees

@@ -11,9 +11,10 @@ import pandas as pd
 
 from pgjax.frontends import data, unknowns
 from pgjax.frontends.conditioning import conditioned, past_of
+from pgjax.frontends.forms import in_the_form_that_fits
 from pgjax.frontends.functions import OBSERVATION, parts_of
 from pgjax.frontends.labels import Labels
-from pgjax.frontends.reading import Observed, in_the_form_that_fits
+from pgjax.frontends.reading import Observed
 from pgjax.frontends.scan_model import scan_target
 from pgjax.frontends.state_space import StateSpaceModel
 from pgjax.numerics import trees

@@ -11,8 +11,9 @@ import numpyro.distributions as dist
 
 from pgjax.frontends.conditioning import conditioned
 from pgjax.frontends.data import check_precision
+from pgjax.frontends.forms import in_the_form_that_fits
 from pgjax.frontends.functions import keywords
-from pgjax.frontends.reading import Observed, in_the_form_that_fits
+from pgjax.frontends.reading import Observed
 from pgjax.kernels.options import check_count
 from pgjax.targets.model import ModelTarget
 
