@@ -11,7 +11,6 @@ import xarray as xr
 from jax import Array
 
 from pgjax.engine.diagnosis import SamplingError, check_probabilities, likely_cause
-from pgjax.engine.precision import double_precision, one_step
 from pgjax.frontends.functions import STATE
 from pgjax.frontends.problem import Model, pose
 from pgjax.inference.datasets import data_groups, dataset, tree
@@ -22,6 +21,7 @@ from pgjax.kernels.options import check_choice, check_count, check_key
 from pgjax.kernels.resampling import SCHEMES
 from pgjax.kernels.state import PGState
 from pgjax.numerics import trees
+from pgjax.numerics.fingerprints import double_precision
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
@@ -50,12 +50,11 @@ def particle_filter(
     """
     check_key(key)
     check_choice("resampling", resampling, SCHEMES)
-    problem = pose(model, y, inputs, panel)
-    target = problem.build()
     check_count("num_particles", num_particles, 2)
-    check_particles(target, num_particles, 1)
-    with double_precision(partial(one_step, target)):
+    with double_precision():
+        problem = pose(model, y, inputs, panel)
         target = problem.build()
+        check_particles(target, num_particles, 1)
         values = target.checked(dict(theta), None)[0]
         system, states, log_totals = _filter(key, target, values, int(num_particles), resampling)
         check_probabilities(target, system)

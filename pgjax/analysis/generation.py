@@ -14,6 +14,7 @@ from pgjax.frontends.state_space import StateSpaceModel
 from pgjax.laws.draws import placeholder
 from pgjax.laws.validity import Law
 from pgjax.numerics import trees
+from pgjax.numerics.fingerprints import fingerprint
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.simulator import Running, idle_key
@@ -67,9 +68,27 @@ def _each(function: Callable[[Law], Array], laws: Any) -> Tree:
     return function(laws)
 
 
-@partial(jax.jit, static_argnames=("model", "mode"))
+def reading(model: StateSpaceModel, schedule: Schedule) -> str:
+    """A fingerprint of what the model reads now, which keys the compiled functions below."""
+
+    def draw(schedule: Schedule) -> Tree:
+        sites, now = Running(idle_key()), schedule.moment(0)
+        functions, x = sites.run(Functions, model), outline(model, schedule)[1]
+        y = _each(partial(sites.draw, ""), Sites(_blank).run(functions.observation, x, now))
+        return x, y, sites.deterministic, {name: s.value for name, s in sites.latent.items()}
+
+    return fingerprint(draw, schedule)
+
+
+@partial(jax.jit, static_argnames=("model", "reading", "mode"))
 def generate(
-    keys: Array, model: StateSpaceModel, mode: Mode, schedule: Schedule, thetas: Theta, xs: Tree
+    keys: Array,
+    model: StateSpaceModel,
+    reading: str,
+    mode: Mode,
+    schedule: Schedule,
+    thetas: Theta,
+    xs: Tree,
 ) -> Generated:
     """One draw for each key. `thetas` holds some or all of θ for each, and `xs` the states that
     `mode` needs: one for each unit, or one for each row."""
@@ -118,8 +137,10 @@ def generate(
     return jax.vmap(one)(keys, thetas, xs)
 
 
-@partial(jax.jit, static_argnames="model")
-def reads_out_of_range(model: StateSpaceModel, schedule: Schedule, fresh: bool) -> Array:
+@partial(jax.jit, static_argnames=("model", "reading"))
+def reads_out_of_range(
+    model: StateSpaceModel, reading: str, schedule: Schedule, fresh: bool
+) -> Array:
     """For each row, whether the model indexes an array past its end, which JAX does not report.
 
     With `fresh`, each series starts from `initial`.

@@ -5,16 +5,14 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from jax import Array
 
 from pgjax.analysis import generation
 from pgjax.analysis.generation import Generated, Mode, Schedule
-from pgjax.engine.precision import double_precision
 from pgjax.frontends.conditioning import check_lags, past_of
-from pgjax.frontends.forms import first_that_fits, variants
+from pgjax.frontends.forms import fitted
 from pgjax.frontends.functions import OBSERVATION, STATE
 from pgjax.frontends.labels import Labels
 from pgjax.frontends.reading import Observed
@@ -24,6 +22,7 @@ from pgjax.inference.starts import parameter_draws
 from pgjax.inference.store import check_memory
 from pgjax.kernels.options import check_key
 from pgjax.numerics import trees
+from pgjax.numerics.fingerprints import double_precision
 from pgjax.numerics.trees import Tree
 
 
@@ -45,10 +44,12 @@ class Scenario:
 
         def attempt(form: Observed) -> tuple[Schedule, Any]:
             schedule = _schedule(model.lags, form, future)
+            generation.reading(model, schedule)  # so that its arrays are read in 64 bits
             return schedule, jax.eval_shape(partial(_shapes, model), schedule)
 
         observed = observed._replace(inputs=inputs) if future else observed
-        self.schedule, shapes = first_that_fits(variants(observed), attempt)
+        with double_precision():
+            self.schedule, shapes = fitted(observed, attempt)
         self._parameters, self._state, self._y, self._has_factors = shapes
 
     def from_prior(self, key: Array, theta: Mapping[str, Any], count: int) -> dict[str, Any]:
@@ -100,9 +101,10 @@ class Scenario:
         model, schedule = self._model, self.schedule
         width = sum(leaf.size for leaf in jax.tree.leaves((self._state, self._y)))
         check_memory(32 * count * self.labels.cells * width, "Ask for fewer draws or times.")
-        with double_precision(lambda: _shapes(model, jax.tree.map(_ones, schedule))):
+        with double_precision():
+            reading = generation.reading(model, schedule)
             beyond = np.flatnonzero(
-                generation.reads_out_of_range(model, schedule, mode != "continue")
+                generation.reads_out_of_range(model, reading, schedule, mode != "continue")
             )
             if len(beyond):
                 raise ValueError(
@@ -111,7 +113,9 @@ class Scenario:
                 )
             thetas, xs = jax.tree.map(_widened, (thetas, xs))
             keys = jax.random.split(key, count)
-            made = jax.device_get(generation.generate(keys, model, mode, schedule, thetas, xs))
+            made = jax.device_get(
+                generation.generate(keys, model, reading, mode, schedule, thetas, xs)
+            )
         for row in np.flatnonzero(~made.valid.any(0))[:1]:
             raise ValueError(
                 f"At {self.labels.describe(row)} every draw gave a distribution invalid arguments. "
@@ -138,10 +142,6 @@ class Scenario:
 
 def _widened(array: np.ndarray) -> np.ndarray:
     return array.astype(float) if array.dtype.kind == "f" else array
-
-
-def _ones(like: np.ndarray) -> Array:
-    return jnp.ones(like.shape, jax.dtypes.canonicalize_dtype(like.dtype))
 
 
 def _shapes(model: StateSpaceModel, schedule: Schedule) -> Tree:

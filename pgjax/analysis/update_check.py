@@ -16,16 +16,16 @@ from jax import Array
 
 from pgjax.analysis.generation import Generated
 from pgjax.analysis.scenario import Scenario
-from pgjax.engine.precision import double_precision, one_step
 from pgjax.frontends.conditioning import conditioned
 from pgjax.frontends.labels import Labels
 from pgjax.frontends.problem import pose
 from pgjax.frontends.reading import Observed
 from pgjax.frontends.state_space import StateSpaceModel
 from pgjax.inference.health import element_names
-from pgjax.kernels.gibbs import Update, run_update
+from pgjax.kernels.gibbs import Update, as_it_reads_now, run_update
 from pgjax.kernels.options import check_count, check_key
 from pgjax.numerics import trees
+from pgjax.numerics.fingerprints import double_precision
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
@@ -51,6 +51,7 @@ class UpdateCheck:
         return self.verdict
 
 
+@double_precision()
 def check_update(
     key: Array,
     model: StateSpaceModel,
@@ -79,15 +80,14 @@ def check_update(
     if length is not None:
         check_count("length", length, 1)
         observed = _shortened(observed, model.lags + length)
-    if (layout := conditioned(model, observed).layout).is_simulator and not layout.markov:
+    target = conditioned(model, observed)
+    if target.layout.is_simulator and not target.layout.markov:
         raise ValueError("check_update cannot replay these sub-steps. Write them as a Python loop.")
     draw_key, update_key = jax.random.split(key)
     made = Scenario(model, observed).prior_draws(draw_key, {}, num_draws)
-    with double_precision(partial(one_step, conditioned(model, observed))):
-        target = conditioned(model, observed)
-        rows = np.flatnonzero(observed.labels.position >= model.lags)
-        keys = jax.random.split(update_key, num_draws)
-        before, after = jax.device_get(_both(keys, target, rows, made, update))
+    rows = np.flatnonzero(observed.labels.position >= model.lags)
+    keys, update = jax.random.split(update_key, num_draws), as_it_reads_now(update, target)
+    before, after = jax.device_get(_both(keys, target, rows, made, update))
     usable = made.valid.all(1) & np.isfinite(before[_WHOLE])
     if usable.mean() < 1 - _MOST_LOST:
         raise ValueError(

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from pgjax.engine.plan import Plan, Sweep
-from pgjax.kernels.gibbs import Update, run_update
+from pgjax.kernels.gibbs import Update, as_it_reads_now, run_update
 from pgjax.kernels.lookahead import bounded_memory
 from pgjax.kernels.options import METHODS, check_choice, check_count, check_system_size
 from pgjax.kernels.resampling import SCHEMES
@@ -42,6 +42,9 @@ class Options(NamedTuple):
     def is_free(self) -> bool:
         """Whether pgjax may put something else in the place of a sweep."""
         return self.guide and self[:3] == (None, None, None)
+
+    def reading(self, model: ModelTarget) -> "Options":
+        return self._replace(update=self.update and as_it_reads_now(self.update, model))
 
     def checked(self) -> "Options":
         if self.num_particles is not None:

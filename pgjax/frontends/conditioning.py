@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax.core import Tracer
 
 from pgjax.frontends import data as arrays
 from pgjax.frontends.forms import WrongForm
@@ -20,6 +21,7 @@ from pgjax.laws.validity import Law
 from pgjax.numerics import trees
 from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.feynman_kac import Theta
+from pgjax.targets.identity import stamped
 from pgjax.targets.inspection import layout_of
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.program import Proposal, Recursion, Starts
@@ -54,11 +56,12 @@ def conditioned(
         steps = np.flatnonzero(labels.position >= model.lags)
         starts = Starts.at(labels.position[steps] == model.lags)
         panel = _Panel(labels.position, labels.unit, steps, starts)
-    large = any((a > _LARGE_COUNT).any() for a in arrays.concrete_leaves(y))
+    large = any(isinstance(a, Tracer) or (a > _LARGE_COUNT).any() for a in jax.tree.leaves(y))
     program = _Program(
         model, arrays.may_have_gaps(y), large, keep_point_masses, labels.after(model.lags)
     )
-    target = ModelTarget(jax.tree.map(jnp.asarray, _Data(y, inputs, panel)), program)
+    data = jax.tree.map(jnp.array, _Data(y, inputs, panel))
+    target = ModelTarget(data, stamped(program, data))
     _check_gaps(y, target.layout.inseparable, labels)
     return target
 
@@ -92,9 +95,10 @@ def _check_gaps(y: Tree, inseparable: dict[str, int], labels: Labels) -> None:
 class _Program:
     model: "StateSpaceModel"
     gaps: bool
-    large: bool  # whether y has values in the thousands
+    large: bool  # whether y may have values in the thousands
     keep_point_masses: bool
     labels: Labels = field(compare=False)  # only for messages, so new dates compile nothing
+    reading: Any = field(default_factory=object)
 
     def __call__(self, data: _Data) -> Recursion:
         functions = Functions(self.model)
@@ -150,14 +154,14 @@ class _Program:
         if isinstance(returned, Mapping) and not isinstance(y, Mapping):
             raise WrongForm(f"observation has the parts {list(laws)}. Give y as a dict of those.")
         if laws.keys() != values.keys():
-            raise ValueError(
+            raise WrongForm(
                 f"y has the parts {list(values)}, but observation returns {list(laws)}. "
                 "Return a dict with one distribution for each part of y."
             )
         for name, law in laws.items():
-            value = values[name]
+            value = y[name] if isinstance(y, Mapping) else y
             if law.shape() != value.shape:
-                raise ValueError(
+                raise WrongForm(
                     f"observation returns a distribution of shape {law.shape()} for {name}, but a "
                     f"row of {name} has shape {value.shape}. Nothing is broadcast: sum over a "
                     "forgotten axis, or use .expand(shape) for repeated measurements."

@@ -84,8 +84,7 @@ def _draw_theta(prior: Any) -> tuple[Theta, Theta]:
 
 
 def _converted(entry: Any) -> Any:
-    """With copies of its NumPy arrays, or JAX reuses their conversion in the other precision."""
-    return jax.tree.map(lambda a: jnp.asarray(a.copy()) if isinstance(a, np.ndarray) else a, entry)
+    return jax.tree.map(lambda a: jnp.asarray(a) if isinstance(a, np.ndarray) else a, entry)
 
 
 def _laws(role: str, returned: Any) -> Any:

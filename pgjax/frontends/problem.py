@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +19,11 @@ from pgjax.frontends.reading import Observed
 from pgjax.frontends.scan_model import scan_target
 from pgjax.frontends.state_space import StateSpaceModel
 from pgjax.numerics import trees
+from pgjax.numerics.fingerprints import double_precision
 from pgjax.numerics.trees import Tree
+from pgjax.targets.identity import LargeIntegers
 from pgjax.targets.model import ModelTarget
-from pgjax.targets.noiseless import reducer
+from pgjax.targets.noiseless import as_it_is, reducer
 
 Model = StateSpaceModel | Callable[..., Any]
 
@@ -29,10 +32,7 @@ class Problem(NamedTuple):
     build: Callable[[], ModelTarget]  # in the current precision
     observed: Observed
     labels: Labels  # of the rows that have a state
-
-    @property
-    def needs_double(self) -> bool:
-        return data.needs_double_precision(self.observed[:2])
+    needs_double: bool = False  # if so, `build` may fail in 32 bits
 
 
 def pose(
@@ -41,18 +41,29 @@ def pose(
     """To `reduce` takes noiseless coordinates out of the draws, and needs concrete data."""
     if not isinstance(panel, bool | np.bool_):
         raise TypeError(f"panel must be True or False, not {panel!r}.")
-    if isinstance(model, StateSpaceModel):
-        problem = in_the_form_that_fits(y, inputs, panel, lambda seen: _state_space(model, seen))
-    elif not callable(model):
+    if not (isinstance(model, StateSpaceModel) or callable(model)):
         raise TypeError(f"model must be a StateSpaceModel or a NumPyro model, not {model!r}.")
-    elif panel:
+    if panel and not isinstance(model, StateSpaceModel):
         raise ValueError("panel=True needs a StateSpaceModel, whose functions can take `unit`.")
-    else:
-        problem = in_the_form_that_fits(y, inputs, False, lambda seen: _with_scan(model, seen))
-    if not reduce:
-        return problem
-    reduced = reducer(problem.build())
-    return problem._replace(build=lambda: reduced(problem.build()))
+
+    def posed() -> Problem:
+        kind: Any = _state_space if isinstance(model, StateSpaceModel) else _with_scan
+        whole = in_the_form_that_fits(y, inputs, panel, partial(kind, model))
+        reduced = reducer(whole.build()) if reduce else as_it_is
+        double = data.needs_double_precision(whole.observed[:2])
+        return whole._replace(build=lambda: reduced(whole.build()), needs_double=double)
+
+    try:
+        return posed()
+    except LargeIntegers:
+        with double_precision():
+            return posed()._replace(needs_double=True)
+
+
+def _once(build: Callable[[], ModelTarget]) -> Callable[[], ModelTarget]:
+    """For each precision: reading the model takes a trace."""
+    cached = cache(lambda precision: build())
+    return lambda: cached(jnp.result_type(float))
 
 
 def _with_scan(model: Callable[..., Any], observed: Observed) -> Problem:
@@ -64,6 +75,7 @@ def _with_scan(model: Callable[..., Any], observed: Observed) -> Problem:
             "cannot be told from the gaps in y. Fill it in."
         )
 
+    @_once
     def plain() -> ModelTarget:
         arrays = (y,) if inputs is None else (y, inputs)
         return scan_target(model, jax.tree.map(jnp.asarray, arrays), {}, gaps=gaps)
@@ -80,7 +92,8 @@ def _with_scan(model: Callable[..., Any], observed: Observed) -> Problem:
 
 
 def _state_space(model: StateSpaceModel, observed: Observed) -> Problem:
-    target, (y, inputs, labels) = conditioned(model, observed), observed
+    build = _once(partial(conditioned, model, observed))
+    target, (y, inputs, labels) = build(), observed
     steps = np.flatnonzero(labels.position >= model.lags)
 
     def first_read(field: str, rows: Tree) -> int | None:
@@ -109,8 +122,8 @@ def _state_space(model: StateSpaceModel, observed: Observed) -> Problem:
             )
         # What is never read could still put NaN in a gradient.
         inputs = jax.tree.map(lambda a: np.nan_to_num(a, nan=1, posinf=1, neginf=1), inputs)
-    usable = observed._replace(inputs=inputs)
-    return Problem(lambda: conditioned(model, usable), observed, labels.after(model.lags))
+        build = _once(partial(conditioned, model, observed._replace(inputs=inputs)))
+    return Problem(build, observed, labels.after(model.lags))
 
 
 def _first_unknown(tree: Tree) -> int | None:

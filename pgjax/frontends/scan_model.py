@@ -5,7 +5,6 @@ that depend on its outputs are folded into the steps.
 """
 
 import functools
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,9 +22,11 @@ from pgjax.frontends import slicing
 from pgjax.frontends.interception import Interception, Scan
 from pgjax.frontends.labels import Labels
 from pgjax.laws.draws import placeholder
+from pgjax.laws.validity import parts
 from pgjax.numerics import jaxprs
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
+from pgjax.targets.identity import refusing_overflow, stamped
 from pgjax.targets.model import ModelTarget
 from pgjax.targets.program import Recursion
 from pgjax.targets.sites import Choose, Sites
@@ -40,43 +41,37 @@ def scan_target(
     """
     leaves, structure = jax.tree.flatten((args, kwargs))
     traced = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
-    fixed = [_TRACED if isinstance(leaf, Tracer) else leaf for leaf in leaves]
-    fingerprints, fixed = zip(*map(_snapshot, fixed), strict=True) if fixed else ((), ())
-    program = _Program(model, structure, fingerprints, fixed, gaps)
+    program = _Program(model, structure, tuple(map(_snapshot, leaves)), gaps)
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in traced)
-    return ModelTarget(traced, _analysed(program, shapes, jnp.result_type(float)))
+    with refusing_overflow():
+        program = _analysed(program, shapes)
+    return ModelTarget(traced, stamped(program, traced))
 
 
 _TRACED = object()
 
 
-def _snapshot(leaf: Any) -> tuple[Any, Any]:
-    """Something hashable that changes when `leaf` does, and a copy that cannot."""
-    if hasattr(leaf, "__array__") and (array := np.asarray(leaf)).dtype.kind in "biuf":
-        digest = hashlib.sha256(array.tobytes()).digest()
-        return (type(leaf), array.shape, array.dtype, digest), leaf.copy()
-    return (type(leaf), leaf if isinstance(leaf, str | int | float) else id(leaf)), leaf
+def _snapshot(leaf: Any) -> Any:
+    if isinstance(leaf, Tracer):
+        return _TRACED
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 @dataclass(frozen=True)
 class _Program:
     model: Callable[..., Any]
     structure: Any
-    fingerprints: tuple[Any, ...]
-    arguments: tuple[Any, ...] = field(compare=False)
+    arguments: tuple[Any, ...] = field(compare=False)  # `reading` stands for them
     gaps: bool
     folded: tuple[str, ...] = ()  # observed sites after the scan that depend on it
     dependent: tuple[str, ...] = ()  # deterministic sites after the scan that depend on it
     labels: Labels | None = field(default=None, compare=False)
+    reading: Any = field(default_factory=object)
     keep_point_masses = False
 
     def bound(self, data: list[Array]) -> functools.partial[Any]:
         traced = iter(data)
-        # Fresh copies, because JAX would reuse an array's conversion from the other precision.
-        leaves = [
-            next(traced) if a is _TRACED else a.copy() if isinstance(a, np.ndarray) else a
-            for a in self.arguments
-        ]
+        leaves = [next(traced) if a is _TRACED else a for a in self.arguments]
         args, kwargs = jax.tree.unflatten(self.structure, leaves)
         return functools.partial(self._with_gaps(self.model), *args, **kwargs)
 
@@ -127,7 +122,9 @@ class _Program:
 
 
 def _presence(site: dict[str, Any]) -> dict[str, Array]:
-    observed = site.get("value") is not None and not isinstance(site["fn"], dist.Unit)
+    observed = site.get("value") is not None and not any(
+        isinstance(law, dist.Unit) for law in parts(site["fn"])
+    )
     return {"present": ~jnp.isnan(site["value"])} if observed else {}
 
 
@@ -182,8 +179,7 @@ class _Tail:
         return slicing.total(part, self._whole[atom], step, length)
 
 
-@functools.lru_cache(maxsize=32)
-def _analysed(program: _Program, shapes: tuple[Any, ...], precision: Any) -> _Program:
+def _analysed(program: _Program, shapes: tuple[Any, ...]) -> _Program:
     """Find what depends on the scan, and refuse whatever cannot be sampled exactly."""
     found = []
 

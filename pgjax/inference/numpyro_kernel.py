@@ -48,6 +48,7 @@ class ParticleGibbsState(NamedTuple):
     tuning: Tuning
     idle: Array  # the number of warm-up iterations that the pilot chains have made unnecessary
     rng_key: Array
+    reading: Any  # static, so that `MCMC` compiles again for a model that has changed
 
 
 class ParticleGibbs(MCMCKernel):
@@ -71,8 +72,6 @@ class ParticleGibbs(MCMCKernel):
         if not (callable(model) or isinstance(model, StateSpaceModel)):
             raise TypeError(f"model must be a NumPyro model or a StateSpaceModel, not {model!r}.")
         self._model = model
-        # A new kernel traces the model afresh, as NUTS does, in case it reads a changed global.
-        self._function = functools.partial(model) if callable(model) else None
         self._options = Options(num_particles, method, resampling, guide, update).checked()
         self._reduced: Callable[[ModelTarget], ModelTarget] = as_it_is
         self._sample_fn = None  # `MCMC` reads this to learn whether `init` has run
@@ -100,9 +99,12 @@ class ParticleGibbs(MCMCKernel):
             )
         # With parallel chains this method is itself traced, but the arguments are not.
         with eval_context():
-            self._reduced = reducer(self._whole_target(model_args, model_kwargs))
-            target = self._target(model_args, model_kwargs)
-            run = _pilot(_Hashed(target), self._options, num_warmup, jnp.result_type(float))
+            whole = self._whole_target(model_args, model_kwargs)
+            self._reduced = reducer(whole)
+            target = self._reduced(whole)
+            run = _pilot(
+                _Hashed(target), self._options.reading(target), num_warmup, jnp.result_type(float)
+            )
         settled = run.warmed_up_at != num_warmup and init_params is None
         idle = max(num_warmup - _SEPARATING, 0) if settled else 0
         self._sample_fn = self.sample
@@ -124,11 +126,10 @@ class ParticleGibbs(MCMCKernel):
 
     def _whole_target(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelTarget:
         if not isinstance(self._model, StateSpaceModel):
-            assert self._function is not None
             data.check_precision(
                 [a for a in jax.tree.leaves((args, kwargs)) if getattr(a, "ndim", 0)]
             )
-            return scan_target(self._function, args, kwargs)
+            return scan_target(self._model, args, kwargs)
         problem = pose(self._model, *args, **kwargs, reduce=False)
         data.check_precision(problem.observed[:2])
         return problem.build()
@@ -183,7 +184,18 @@ def _start(
         zero, count = jnp.zeros(()), jnp.zeros((), int)
         z, energy = _latent_sites(target, chain), -target.log_density(chain.theta, chain.path)
         return ParticleGibbsState(
-            count, z, zero, zero, energy, zero > 0, chain, plan, tuning, count + idle, key
+            count,
+            z,
+            zero,
+            zero,
+            energy,
+            zero > 0,
+            chain,
+            plan,
+            tuning,
+            count + idle,
+            key,
+            target.program.reading,
         )
 
     return start(key, given) if is_prng_key(key) else jax.vmap(start)(key, given)

@@ -45,6 +45,7 @@ def cpf_step(
 
 
 def checked(target: FeynmanKac, state: PGState) -> PGState:
+    target.model.check_unchanged()
     theta, path = target.model.checked(state.theta, state.path)
     chex.assert_shape(state.lineage, (target.length,), exception_type=ValueError)
     return state._replace(theta=theta, path=path, lineage=jnp.asarray(state.lineage, jnp.int32))

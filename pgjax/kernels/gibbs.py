@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from pgjax.kernels.lookahead import bounded_memory
 from pgjax.kernels.options import METHODS, check_choice, check_system_size
 from pgjax.kernels.state import PGState, Status, holding
 from pgjax.numerics import trees
+from pgjax.numerics.fingerprints import fingerprint
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
 
@@ -71,6 +73,7 @@ def _search(key: Array, target: FeynmanKac, theta: Theta, size: int) -> tuple[Tr
     def unfinished(search: tuple[int, Tree]) -> Array:
         return (search[1][1] != Status.OK) & (search[0] < _SEARCH_ATTEMPTS)
 
+    target.model.check_unchanged()
     nothing = target.model.blank_path(), jnp.int32(Status.UNAVAILABLE), jnp.int32(0)
     return lax.while_loop(unfinished, attempt, (0, nothing))[1]
 
@@ -135,6 +138,25 @@ def renew_path(
     if backward_memory:
         return simulate_backward(path_key, steps, state, backward_memory)
     return trace_step(path_key, state)
+
+
+@dataclass(frozen=True)
+class _Stamped:
+    __wrapped__: Update
+    fingerprint: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.__wrapped__(*args, **kwargs)
+
+
+def as_it_reads_now(update: Update, target: FeynmanKac) -> Update:
+    """`update`, equal to an earlier one only if it still computes the same."""
+
+    def run(key: Array, target: FeynmanKac, theta: Theta) -> Theta:
+        return run_update(key, target, update, theta, target.model.blank_path())
+
+    theta = target.model.layout.blank_theta()
+    return _Stamped(update, fingerprint(run, jax.random.key(0), target, theta))
 
 
 def run_update(key: Array, target: FeynmanKac, update: Update, theta: Theta, path: Tree) -> Theta:

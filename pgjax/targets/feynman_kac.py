@@ -88,4 +88,5 @@ class FeynmanKac(ABC):
 
 @jax.jit
 def _log_density(model: "ModelTarget", theta: Theta, path: Tree) -> Array:
+    model.check_unchanged()
     return model.log_prior(theta) + model.log_terms(theta, path).sum()

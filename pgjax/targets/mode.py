@@ -62,6 +62,7 @@ def find_anchor(target: FeynmanKac, theta: Theta, path: Tree, *, num_steps: int 
 
 @jax.jit
 def _find_anchor(model: ModelTarget, theta: Theta, path: Tree, num_steps: int) -> Anchor:
+    model.check_unchanged()
     names = model.layout.continuous
     start = Charts(model.at(theta)).locate_path(path)
 

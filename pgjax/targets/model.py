@@ -17,6 +17,7 @@ from pgjax.numerics.fusion import stored
 from pgjax.numerics.noise import Source
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import FeynmanKac, Steps, Theta
+from pgjax.targets.identity import check_unchanged
 from pgjax.targets.inspection import layout_of
 from pgjax.targets.layout import Layout, Stage
 from pgjax.targets.program import Program, Proposal, Recursion, Step
@@ -247,6 +248,10 @@ class ModelTarget(FeynmanKac):
         reports = self.at(theta).reports(path)
         derived = self.program.derived(self.data, theta, reports)
         return self.completed(theta) | derived, self.program.states(reports)
+
+    def check_unchanged(self) -> None:
+        """A public kernel calls this as it is traced, which may be long after `condition`."""
+        check_unchanged(self.program, self.data)
 
     def checked(self, theta: Theta, path: Tree | None) -> tuple[Theta, Tree]:
         """`theta` and `path` as arrays of the right types; an error if they do not fit."""

@@ -52,6 +52,11 @@ class Program(Protocol):
         """Whether a point mass counts as a draw, stored in the path."""
         ...
 
+    @property
+    def reading(self) -> Any:
+        """What the user's functions read when the program was made: see `targets.identity`."""
+        ...
+
     def __call__(self, data: Tree) -> Recursion:
         """Draw θ with `numpyro.sample`, and return the steps that follow from it."""
         ...

@@ -1,0 +1,119 @@
+"""A digest of what a function computes now, to key compiled code by.
+
+JAX keys compiled code by a function's identity, and so misses a change in what that function reads.
+"""
+
+import contextlib
+import hashlib
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+from jax.extend.core import Literal, jaxprs_in_params
+
+_digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # of inner calls
+_traces: ContextVar[list[Any]] = ContextVar("traces")  # made in scoped 64-bit mode
+
+
+def fingerprint(function: Callable[..., Any], *args: Any) -> str:
+    """Of the operations, numbers and closed-over arrays of `function`, at the shapes of `args`."""
+    closed, shapes = _trace(function, args)
+    parts = jax.tree.structure(shapes), _of_jaxpr(closed.jaxpr), *map(_of_value, closed.consts)
+    return _hashed(repr(parts).encode())
+
+
+@contextlib.contextmanager
+def double_precision() -> Iterator[None]:
+    """Scoped 64-bit mode, which leaves no 64-bit conversions of a model's arrays behind."""
+    token = _traces.set(traces := [])
+    try:
+        with jax.enable_x64(True):
+            yield
+    finally:
+        _traces.reset(token)
+        for closed in traces:
+            _forget_conversions(closed)
+
+
+def largest_integer(function: Callable[..., Any], *args: Any) -> int:
+    """Among the numbers and closed-over arrays of `function`."""
+    values = [v for v in _values(_trace(function, args)[0]) if not isinstance(v, Tracer)]
+    whole = [np.asarray(v) for v in values if jax.typeof(v).dtype == np.int64]
+    return max((int(np.abs(v).max(initial=0)) for v in whole), default=0)
+
+
+def _trace(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
+    """With the NumPy arrays that `function` closes over as they are now."""
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(np.shape(a), jax.typeof(a).dtype), args)
+
+    def trace() -> tuple[Any, Any]:
+        with jax.disable_jit(False):
+            return jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*shapes)
+
+    if _forget_conversions((found := trace())[0]):
+        found = trace()
+        _traces.get([]).append(found[0])  # while it lives, later traces share its conversions
+    return found
+
+
+def _forget_conversions(closed: Any) -> bool:
+    """Whether there were any.
+
+    While any compiled function holds its conversion of a NumPy array, JAX reuses that, even if the
+    array or the precision has changed. The entry goes when its weak reference calls back.
+    """
+    arrays = {id(value): value for value in _values(closed) if isinstance(value, np.ndarray)}
+    references = [r for a in arrays.values() for r in weakref.getweakrefs(a) if r.__callback__]
+    for reference in references:
+        reference.__callback__(reference)
+    return bool(references)
+
+
+def _values(closed: Any) -> list[Any]:
+    atoms = [atom for equation in closed.eqns for atom in equation.invars] + closed.jaxpr.outvars
+    return [*closed.consts, *(atom.val for atom in atoms if isinstance(atom, Literal))]
+
+
+def _of_jaxpr(jaxpr: Any) -> str:
+    if jaxpr not in _digests:
+        numbers: dict[Any, int] = {}
+
+        def name(atom: Any) -> Any:
+            if isinstance(atom, Literal):
+                return _of_value(atom.val)
+            return numbers.setdefault(atom, len(numbers)), atom.aval.str_short()
+
+        lines: list[Any] = [[*map(name, [*jaxpr.constvars, *jaxpr.invars])]]
+        for equation in jaxpr.eqns:
+            atoms = map(name, [*equation.invars, *equation.outvars])
+            inner = map(_of_jaxpr, jaxprs_in_params(equation.params))
+            lines.append([equation.primitive.name, *atoms, *inner, *_plain(equation.params)])
+        _digests[jaxpr] = _hashed(repr([*lines, *map(name, jaxpr.outvars)]).encode())
+    return _digests[jaxpr]
+
+
+def _plain(params: Any) -> Iterator[Any]:
+    """The numbers and words among an operation's parameters. The rest say where it was traced."""
+    if isinstance(params, int | float | str | np.number):
+        yield params
+    elif isinstance(params, dict | tuple):
+        for item in params.values() if isinstance(params, dict) else params:
+            yield from _plain(item)
+    elif hasattr(params, "consts"):
+        yield from map(_of_value, params.consts)
+
+
+def _of_value(value: Any) -> Any:
+    if isinstance(value, Tracer):
+        return id(value)
+    if jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    return _hashed(np.asarray(value).tobytes())
+
+
+def _hashed(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
