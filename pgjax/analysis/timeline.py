@@ -5,15 +5,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from pgjax.frontends import calendar
+from pgjax.frontends.clock import Clock, clock_of, is_zoned, whole_days
 from pgjax.frontends.forms import variants
 from pgjax.frontends.functions import OBSERVATION
 from pgjax.frontends.labels import Labels
 from pgjax.frontends.panel import by_unit, matched
-from pgjax.frontends.reading import Observed, like, read
+from pgjax.frontends.reading import Observed, like, read_with_zones
+from pgjax.frontends.spelling import as_times
+from pgjax.frontends.tables import familiar
 from pgjax.inference import datasets
 from pgjax.kernels.options import check_count
 from pgjax.numerics import trees
@@ -59,12 +63,13 @@ def _read_inputs(inputs: Any, labels: Labels) -> tuple[Tree, Labels]:
     axes = list(labels.columns.get("inputs", {}).values())
     named = list(axes[0]) if len(axes) == 1 and axes[0].dtype.kind not in "iu" else None
     if labels.units is None:
-        rows, _, own = read(like(inputs, named, "inputs"), None, panel=False, name="inputs")
-        return rows, own
-    parts = isinstance(inputs, Mapping) and inputs.keys().isdisjoint(labels.units)
-    series = matched(by_unit(inputs, "inputs", parts=parts), list(labels.units), "inputs")
-    series = {unit: like(rows, named, "inputs") for unit, rows in series.items()}
-    rows, _, own = read(series, None, panel=True, name="inputs")
+        given = like(inputs, named, "inputs")
+    else:
+        parts = isinstance(inputs, Mapping) and inputs.keys().isdisjoint(labels.units)
+        series = matched(by_unit(inputs, "inputs", parts=parts), list(labels.units), "inputs")
+        given = {unit: like(rows, named, "inputs") for unit, rows in series.items()}
+    panel = labels.units is not None
+    rows, _, own = read_with_zones(given, None, panel=panel, parts=False, name="inputs")
     return rows, own
 
 
@@ -75,27 +80,128 @@ def future_of(past: Observed, horizon: Any, inputs: Any) -> tuple[Tree, Labels]:
     if inputs is not None:
         rows, own = _inputs_like(past, inputs)
         given = list(own.times)
+        if horizon is None:
+            _check_not_repeated(past, rows, own)
     elif horizon is None:
         raise ValueError("Give a horizon: a number of steps, or the future times.")
-    times = [_ahead(own, horizon, index) for own, index in zip(labels.times, given, strict=True)]
-    return rows, replace(labels, times=times)
+    pairs = zip(labels.times, given, strict=True)
+    return rows, replace(labels, times=[_ahead(own, labels.clock, horizon, t) for own, t in pairs])
 
 
-def _ahead(own: pd.Index, horizon: Any, given: pd.Index | None) -> pd.Index:
-    count = len(given) if horizon is None and given is not None else horizon
-    if isinstance(count, numbers.Number):
-        check_count("horizon", count, 1)
-        unlabelled = given is None or given.equals(pd.RangeIndex(len(given)))
-        times = calendar.following(own, int(count)) if unlabelled else given[:count]  # pyright: ignore[reportOptionalSubscript, reportArgumentType]
-    else:
-        times = calendar.as_times(pd.Index(horizon))
-        count = len(times)
-        check_count("The number of future times", count, 1)
+def _check_not_repeated(past: Observed, rows: Tree, own: Labels) -> None:
+    """Without times, only their values show that inputs begin with the past rows."""
+    lengths = past.labels.lengths
+    pairs = zip(own.times, past.labels.times, strict=True)
+    timed = any(not _is_plain(new) and _kind(new) == _kind(old) for new, old in pairs)
+    if timed or (own.lengths < lengths).any():
+        return
+    first = trees.named(trees.on_host(rows, own.position < lengths[own.unit]), "inputs")
+    before = trees.named(past.inputs, "inputs")
+    if all(np.array_equal(first[name], before[name], equal_nan=True) for name in before):
+        raise ValueError(
+            "inputs begins with the past rows that the fit was made with. Give only the future "
+            "rows or, if these all lie ahead, give their number as the horizon."
+        )
+
+
+def _is_plain(times: pd.Index, start: int = 0) -> bool:
+    """Whether these are only row numbers."""
+    return times.equals(pd.RangeIndex(start, start + len(times)))
+
+
+def _ahead(own: pd.Index, clock: Clock, horizon: Any, given: pd.Index | None) -> pd.Index:
+    """The times after `own`, from the `horizon` and the index of the inputs, which must agree."""
+    times = None
+    if given is not None:
+        numbered = _is_plain(given) or (_kind(own) == "dates" and _is_plain(given, len(own)))
+        times = None if numbered else _placed(own, clock, given, "inputs")
+    count: Any = len(given) if horizon is None and given is not None else horizon
+    stated = None
+    if not isinstance(count, numbers.Number):
+        stated = _placed(own, clock, _horizon_times(own, horizon), "The horizon")
+        count = len(stated)
+    check_count("horizon", count, 1)
     if given is not None and len(given) != count:
         raise ValueError(
             f"The horizon is {count} steps, but inputs has {len(given)} rows. Give one row for "
             "each future time, and none for the past."
         )
-    if own.dtype.kind in "iufmM":
-        calendar.check_times(own.append(times), "the series followed by its future times")
-    return pd.Index(times)
+    if stated is not None and times is not None and _kind(stated) == _kind(times):
+        for row in np.flatnonzero(stated != times):
+            raise ValueError(
+                f"In row {row}, the horizon has {calendar.show(stated[row])} and inputs has "
+                f"{calendar.show(times[row])}. Align them, or leave out the horizon."
+            )
+    if (times := times if stated is None else stated) is not None:
+        return times
+    if (times := calendar.following(clock.restored(own), count)) is None:  # pyright: ignore[reportArgumentType]
+        raise ValueError(
+            "The series' times are not evenly spaced, so pgjax cannot tell which come next. "
+            "Give the future times themselves as the horizon."
+        )
+    return clock.stored(times)
+
+
+def _horizon_times(own: pd.Index, horizon: Any) -> pd.Index:
+    if not pd.api.types.is_list_like(horizon := familiar(horizon, "The horizon")):
+        raise TypeError(
+            f"The horizon is the single value {horizon!r}. Give a number of steps, or a list of "
+            "all the future times."
+        )
+    times = pd.Index(horizon.to_index() if isinstance(horizon, xr.DataArray) else horizon)
+    check_count("The number of future times", len(times), 1)
+    if _kind(own) != "labels":
+        times = as_times(times, "The horizon")
+        calendar.check_order(times, "The horizon")
+    return times
+
+
+def _kind(times: pd.Index) -> str:
+    kinds = {"M": "dates", "m": "durations"} | dict.fromkeys("iuf", "numbers")
+    return kinds.get(times.dtype.kind, "labels")
+
+
+def _placed(own: pd.Index, clock: Clock, future: pd.Index, name: str) -> pd.Index:
+    """`future` as the fit would hold it, if it takes up where `own` ends."""
+    if _kind(own) != _kind(future):
+        if _is_plain(own) or _kind(own) == "labels":
+            return clock_of([future]).stored(future)
+        raise ValueError(
+            f"{name} has {_kind(future)}, such as {calendar.show(future[0])}, but the fit's times "
+            f"are {_kind(own)}. Give it {_kind(own)} too."
+        )
+    if _kind(own) == "labels":
+        if len(repeated := future.intersection(own)) == len(own) < len(future):
+            raise ValueError(f"{name} holds past rows, such as {repeated[0]!r}. Drop them.")
+        return future
+    if is_zoned(future) and not clock.zone:
+        clock = Clock("", whole_days(own) and whole_days(future))
+    times, last = clock.stored(future), calendar.show(clock.restored(own)[-1])
+    if _kind(own) == "dates" and not is_zoned(future):
+        _check_in_utc(own, clock, times, name)
+    if count := int((times <= own[-1]).sum()):
+        raise ValueError(
+            f"{name} holds {count} past rows, from {calendar.show(future[0])}, while the fit ends "
+            f"at {last}. Give only the future rows, after that time."
+        )
+    holes = calendar.holes(clock.restored(own.append(times).rename(own.name)))
+    for row in holes[holes >= len(own)]:
+        raise ValueError(
+            f"The series and its future times are regular but for a hole before row {row}, at "
+            f"{calendar.show(future[row - len(own)])}; the fit ends at {last}. Each row is one "
+            "step of the model, so give every future time."
+        )
+    return times
+
+
+def _check_in_utc(own: pd.Index, clock: Clock, times: pd.Index, name: str) -> None:
+    """Times without a zone may be local or, like the fit's, UTC. Only an even sequel tells."""
+    if clock.local or clock.zone in ("", "UTC"):
+        return
+    expected = calendar.following(clock.restored(own), len(times))
+    if expected is None or (clock.stored(expected) != times).any():
+        raise ValueError(
+            f"{name} has {calendar.show(times[0])} without a time zone, but the fit's data were "
+            f"in {clock.zone}, up to {calendar.show(clock.restored(own)[-1])}. Give the future "
+            f"times a zone, with .tz_localize({clock.zone!r}) or .tz_localize('UTC')."
+        )

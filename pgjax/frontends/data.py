@@ -1,6 +1,6 @@
 """Users' series and inputs, as arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from jax.core import Tracer
 
+from pgjax.frontends.tables import familiar
 from pgjax.numerics.trees import Tree
 
 
@@ -16,9 +17,8 @@ def as_arrays(data: Any, name: str) -> Tree:
     """A pytree of numeric arrays with a common, positive number of rows. Gaps become NaN."""
     if isinstance(data, Mapping):
         return {part: as_arrays(column, f"{name}[{part!r}]") for part, column in data.items()}
-    if isinstance(data, tuple) and data and all(np.ndim(part) > 0 for part in data):
-        parts = [as_arrays(part, f"{name}[{i}]") for i, part in enumerate(data)]
-        return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts)
+    if has_parts(data):
+        return same_tuple(data, [as_arrays(part, f"{name}[{i}]") for i, part in enumerate(data)])
     array: Any = data if isinstance(data, Tracer) else _numeric(data, name)
     if array.ndim == 0:
         raise ValueError(f"{name} is a single value. Give one row for each time.")
@@ -27,9 +27,30 @@ def as_arrays(data: Any, name: str) -> Tree:
     return array
 
 
-def _numeric(data: Any, name: str) -> np.ndarray:
+def has_parts(data: Any) -> bool:
+    """A tuple of series holds parts, and a tuple of numbers holds rows."""
+    return (
+        isinstance(data, tuple)
+        and bool(data)
+        and all(isinstance(part, list) or np.ndim(part) > 0 for part in data)
+    )
+
+
+def same_tuple(original: Any, parts: list[Any]) -> Any:
+    return type(original)(*parts) if hasattr(original, "_fields") else tuple(parts)
+
+
+def _unmasked(data: Any) -> Any:
+    """NumPy drops the mask of an array that lies inside a list."""
     if isinstance(data, np.ma.MaskedArray):
-        data = data.astype(float).filled(np.nan)
+        return data.astype(float).filled(np.nan)
+    if isinstance(data, Sequence) and not isinstance(data, str | bytes):
+        return [_unmasked(row) for row in data]
+    return data
+
+
+def _numeric(data: Any, name: str) -> np.ndarray:
+    data = _unmasked(familiar(data, name))
     try:
         array = np.asarray(data)
     except ValueError as error:
@@ -44,9 +65,11 @@ def _numeric(data: Any, name: str) -> np.ndarray:
         # One word makes text of a whole column, and that word is the row to point to.
         words = pd.isna(pd.to_numeric([str(cells[at]) for at in wrong], errors="coerce"))
         at = wrong[int(np.argmax(words))]
+        column = f" of column {data.columns[at[1]]!r}" if isinstance(data, pd.DataFrame) else ""
         raise TypeError(
-            f"{name} holds {array[at]!r} in row {(*at, 0)[0]}, which is not a number. Convert the "
-            "column to numbers, with NaN for gaps and dates in the index."
+            f"{name} holds {array[at]!r} in row {(*at, 0)[0]}{column}, which is not a number. "
+            "Convert the column to numbers, with NaN for gaps and dates in the index of a pandas "
+            "table. Or sort by the dates, and drop them."
         )
     return cells.astype(float)
 
@@ -61,7 +84,7 @@ def common_length(y: Tree, inputs: Tree, where: str) -> int:
         for name, tree in (("y", y), ("inputs", inputs))
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
-    if not jax.tree.leaves(y):
+    if not jax.tree.leaves(y) or any(leaf.size == 0 for leaf in jax.tree.leaves(y)):
         raise ValueError("y is empty. Give at least one series.")
     if len(set(lengths.values())) > 1:
         short = min(lengths, key=lengths.__getitem__)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pgjax.frontends.calendar import show
+from pgjax.frontends.clock import Clock
 
 _SPARSEST = 4  # times the longest series: the most that a common time axis may have
 
@@ -18,6 +19,7 @@ class Labels:
     units: pd.Index | None = None  # None unless the data are a panel
     columns: dict[str, dict[str, Any]] = field(default_factory=dict)  # by variable, then by axis
     skipped: int = 0  # rows at the start of each series that are not among `times`
+    clock: Clock = field(default_factory=Clock)
 
     @cached_property
     def lengths(self) -> np.ndarray:

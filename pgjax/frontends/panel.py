@@ -7,11 +7,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pgjax.frontends.spelling import holds_dates
+from pgjax.frontends.tables import familiar
+
 Series = dict[Any, Any]  # by unit
 
 
 def by_unit(data: Any, name: str, *, parts: bool) -> Series:
     """With `parts`, a dict holds named parts that are each a panel; otherwise it holds units."""
+    data = familiar(data, name)
     if isinstance(data, xr.Dataset | xr.DataArray):
         if "unit" not in data.dims:
             raise ValueError(f"{name} has no dimension 'unit'. Rename the one that lists series.")
@@ -22,7 +26,7 @@ def by_unit(data: Any, name: str, *, parts: bool) -> Series:
     if isinstance(data, Mapping):
         return _from_parts(data, name) if parts else dict(data)
     first = data[:1] if hasattr(data, "__len__") else [0]
-    if any(not isinstance(series, Mapping) and np.ndim(series) == 0 for series in first):
+    if any(not isinstance(series, Mapping | list) and np.ndim(series) == 0 for series in first):
         raise ValueError(
             f"With panel=True, {name} must hold several series. Give a list or dict of them, or "
             "a table indexed by unit and time."
@@ -38,9 +42,12 @@ def _from_table(table: Any, name: str) -> Series:
             f"With panel=True, {name} needs an index of two levels. Call "
             ".set_index([unit, time]) on the table, or give one column for each unit."
         )
-    first, second = (level.dtype for level in table.index.levels)
+    first, second = table.index.levels
+    # Text such as "2019/20" may name a unit, whose rows are then numbered.
+    numbered = first.inferred_type == "string" and second.dtype.kind in "iufm"
+    dated = holds_dates(first) and not holds_dates(second) and not numbered
     timed = str(table.index.names[0]).lower() in ("time", "date", "year", "month", "week", "day")
-    level = int(timed or (first.kind == "M" != second.kind) or table.index.names[1] == "unit")
+    level = int(timed or dated or table.index.names[1] == "unit")
     for row in np.flatnonzero(table.index.codes[level] < 0):
         raise ValueError(f"The unit of {name} is missing in row {row}. Give that row its unit.")
     groups = table.groupby(level=level, sort=False, observed=True)

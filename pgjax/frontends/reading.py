@@ -1,6 +1,7 @@
 """A user's series and inputs, as stacked arrays with their labels."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +10,11 @@ import pandas as pd
 import xarray as xr
 
 from pgjax.frontends import calendar, data
+from pgjax.frontends.clock import clock_of
 from pgjax.frontends.labels import Labels
 from pgjax.frontends.panel import by_unit, matched
+from pgjax.frontends.spelling import as_times
+from pgjax.frontends.tables import familiar
 from pgjax.numerics.trees import Tree
 
 
@@ -27,6 +31,14 @@ def read(y: Any, inputs: Any, *, panel: bool, parts: bool = False, name: str = "
 
     `name` is what errors call `y`.
     """
+    y, inputs, labels = read_with_zones(y, inputs, panel=panel, parts=parts, name=name)
+    clock = clock_of(labels.times)
+    times = [clock.stored(index) for index in labels.times]
+    return Observed(y, inputs, replace(labels, times=times, clock=clock))
+
+
+def read_with_zones(y: Any, inputs: Any, *, panel: bool, parts: bool, name: str) -> Observed:
+    """As `read`, but times keep their zone."""
     if not panel:
         return _series(y, inputs, name, "")
     series = by_unit(y, name, parts=parts)
@@ -36,6 +48,8 @@ def read(y: Any, inputs: Any, *, panel: bool, parts: bool = False, name: str = "
     if inputs is not None:
         named = isinstance(inputs, Mapping) and inputs.keys().isdisjoint(series)
         rows = matched(by_unit(inputs, "inputs", parts=named), list(series), "inputs")
+    series = {unit: familiar(series[unit], f"{name} of unit {unit}") for unit in series}
+    rows = {unit: familiar(rows[unit], f"inputs of unit {unit}") for unit in rows}
     first = next(iter(series))
     units = [
         _series(
@@ -61,6 +75,7 @@ def read(y: Any, inputs: Any, *, panel: bool, parts: bool = False, name: str = "
 
 def like(table: Any, columns: list[Any] | None, name: str) -> Any:
     """`table` with these `columns`, in this order."""
+    table = familiar(table, name)
     if columns is None or (own := _names(table)) is None or own == columns:
         return table
     if sorted(map(str, own)) != sorted(map(str, columns)):
@@ -77,6 +92,12 @@ def _series(y: Any, inputs: Any, title: str, where: str) -> Observed:
     columns: dict[str, dict[str, Any]] = {}
 
     def convert(value: Any, name: str, variable: str) -> Tree:
+        value = familiar(value, name + where)
+        if data.has_parts(value):
+            parts = [
+                convert(part, f"{name}[{i}]", f"{variable}_{i}") for i, part in enumerate(value)
+            ]
+            return data.same_tuple(value, parts)
         if isinstance(value, xr.Dataset):
             value = dict(value.data_vars)
         if isinstance(value, Mapping):
@@ -84,7 +105,7 @@ def _series(y: Any, inputs: Any, title: str, where: str) -> Observed:
         if isinstance(value, xr.DataArray) and value.ndim:
             value = value.transpose(_time_dimension(value), ...)
             columns[variable] = {str(dim): value.get_index(dim) for dim in value.dims[1:]}
-            indexes[name + where] = value.get_index(value.dims[0])
+            indexes[name + where] = _time_index(value)
         elif isinstance(value, pd.Series | pd.DataFrame):
             if isinstance(value, pd.DataFrame):
                 columns[variable] = {f"{variable}_dim_0": value.columns.to_flat_index()}
@@ -107,14 +128,28 @@ def _time_dimension(array: xr.DataArray) -> Any:
     return next(dated, array.dims[0])
 
 
+def _time_index(array: xr.DataArray) -> pd.Index:
+    """That of the first dimension or, if it has none, the one coordinate of dates along it."""
+    dim = array.dims[0]
+    dated = [c for c in array.coords.values() if c.dims == (dim,) and c.dtype.kind == "M"]
+    return (
+        dated[0].to_index()
+        if dim not in array.indexes and len(dated) == 1
+        else array.get_index(dim)
+    )
+
+
 def _common_times(indexes: dict[str, pd.Index], length: int) -> pd.Index:
     """The one index that the data have. Plain row numbers agree with any."""
     plain = pd.RangeIndex(length)
     own = {name: _times(index, name) for name, index in indexes.items() if not index.equals(plain)}
     first, times = next(iter(own.items()), ("", plain))
     for name, other in own.items():
-        if not times.equals(other):
-            row = next((i for i in range(length) if times[i] != other[i]), 0)
+        # Two indexes agree on the instants or, as whole days, on the dates.
+        clocks = clock_of([times, other]), clock_of([times])
+        if not any(clock.stored(times).equals(clock.stored(other)) for clock in clocks):
+            ours, theirs = (clocks[0].stored(index) for index in (times, other))
+            row = next((i for i in range(length) if ours[i] != theirs[i]), 0)
             raise ValueError(
                 f"The indexes differ in row {row}: {first} has {calendar.show(times[row])}, and "
                 f"{name} has {calendar.show(other[row])}. Align them, for example with .reindex()."
@@ -128,6 +163,6 @@ def _times(index: pd.Index, name: str) -> pd.Index:
             f"The index of {name} has {index.nlevels} levels. For several series pass "
             "panel=True; for one, make the index a single date."
         )
-    times = calendar.as_times(index)
-    calendar.check_times(times, name)
+    times = as_times(index, f"The index of {name}")
+    calendar.check_times(times, f"The index of {name}")
     return times

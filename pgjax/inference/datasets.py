@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pgjax.frontends.clock import Clock
 from pgjax.frontends.functions import OBSERVATION
 from pgjax.frontends.labels import Labels
 from pgjax.frontends.reading import Observed
@@ -56,6 +57,9 @@ def data_groups(observed: Observed) -> dict[str, xr.Dataset]:
     y, inputs, labels = observed
     constant = {} if inputs is None else trees.named(inputs, "inputs")
     groups = {"observed_data": dataset(trees.named(y, OBSERVATION), {}, labels, columns=True)}
+    if labels.clock.zone:
+        zone, local = labels.clock
+        groups["observed_data"].attrs.update(time_zone=zone, local_dates=int(local))
     if constant or labels.units is not None:
         groups["constant_data"] = group = dataset(constant, {}, labels, columns=True)
         if labels.units is not None:
@@ -84,9 +88,11 @@ def labels_of(fit: xr.DataTree) -> Labels:
         str(name): {str(d): a.get_index(d) for d in a.dims if d not in _DIMENSIONS}
         for name, a in variables.items()
     }
+    clock = Clock(str(seen.attrs.get("time_zone", "")), bool(seen.attrs.get("local_dates", 0)))
     if members is None:
-        return Labels([times], None, columns)
-    return Labels([times[row] for row in members], pd.Index(seen["unit"].values), columns)
+        return Labels([times], None, columns, clock=clock)
+    units = pd.Index(seen["unit"].values)
+    return Labels([times[row] for row in members], units, columns, clock=clock)
 
 
 def constants_of(fit: xr.DataTree) -> dict[Any, xr.DataArray]:

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pgjax
+from pgjax.analysis.timeline import future_of
 from pgjax.frontends import calendar
 from pgjax.frontends.problem import pose
 from pgjax.frontends.reading import read
@@ -103,7 +104,7 @@ REGULAR = st.sampled_from(["YS", "YE", "QS", "QE", "MS", "ME", "BME", "BMS", "W"
 
 @given(REGULAR, st.dates(pd.Timestamp("1900").date(), pd.Timestamp("2100").date()), st.data())
 def test_a_regular_calendar_goes_on_and_any_hole_in_it_is_found(frequency, start, data):
-    dates = calendar.as_times(pd.date_range(start, periods=24, freq=frequency))
+    dates = pd.date_range(start, periods=24, freq=frequency)
     calendar.check_times(dates, "y")
     assert list(calendar.following(dates[:20], 4)) == list(dates[20:])
     hole = data.draw(st.integers(1, 22))
@@ -118,7 +119,7 @@ def test_trading_days_and_irregular_times_are_ordinary():
         assert read(pd.Series(1.0, times), None, panel=False).labels.times[0].equals(times)
     assert calendar.following(trading, 4)[-1] == pd.Timestamp("2020-03-30")
     with pytest.raises(ValueError, match="future times"):
-        calendar.following(pd.Index(gaps), 2)
+        future_of(read(pd.Series(1.0, gaps), None, panel=False), 2, None)
 
 
 def with_gap(row, column=0):
