@@ -147,7 +147,8 @@ def _common_times(indexes: dict[str, pd.Index], length: int) -> pd.Index:
     for name, other in own.items():
         # Two indexes agree on the instants or, as whole days, on the dates.
         clocks = clock_of([times, other]), clock_of([times])
-        if not any(clock.stored(times).equals(clock.stored(other)) for clock in clocks):
+        agree = ((clock.stored(times) == clock.stored(other)).all() for clock in clocks)
+        if not (times.equals(other) or any(agree)):
             ours, theirs = (clocks[0].stored(index) for index in (times, other))
             row = next((i for i in range(length) if ours[i] != theirs[i]), 0)
             raise ValueError(

@@ -118,9 +118,10 @@ def _stamp(label: str) -> Any:
 
 def _in_one_zone(stamps: list[Any]) -> pd.Index:
     """An index has one zone, while offsets in text change with the seasons. The last one serves."""
+    # From a list, pandas 2 makes nanoseconds, which reach back only to 1677.
+    local = pd.DatetimeIndex(np.array([stamp.tz_localize(None).asm8 for stamp in stamps]))
     if (zone := stamps[-1].tz) is None:
-        return pd.DatetimeIndex(stamps)
-    local = pd.DatetimeIndex([stamp.tz_localize(None) for stamp in stamps])
+        return local
     if whole_days(local):
         return local.tz_localize(zone)
     return pd.to_datetime(stamps, utc=True).tz_convert(zone)

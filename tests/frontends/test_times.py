@@ -42,6 +42,7 @@ def test_dates_in_text_are_read_and_checked(spelling, start):
         (["-0.5", "1e-1", "2.25"], [-0.5, 0.1, 2.25]),
         (["2020Q4", "2021Q1"], pd.to_datetime(["2020-10-01", "2021-01-01"])),
         (["Dec 2020", "Jan 2021"], pd.to_datetime(["2020-12-01", "2021-01-01"])),
+        (["1659-01-01", "1659-02-01"], [pd.Timestamp(1659, 1, 1), pd.Timestamp(1659, 2, 1)]),
         (["9:30:00", "10:00:00"], pd.to_timedelta([570, 600], "min")),
         (["9 days", "10 days"], pd.to_timedelta([9, 10], "D")),
         (pd.CategoricalIndex(DAYS.strftime("%d %b %Y")), DAYS),
@@ -173,5 +174,5 @@ def test_all_series_lose_their_zone_in_one_way():
     long, short = read([hours, hours[:1]], None, panel=True).labels.times
     assert long[0] == short[0] == pd.Timestamp("2021-05-31 22:00")
     days = pd.Series(1.0, DAYS.tz_localize("Europe/Madrid"))
-    for inputs in days.tz_convert("UTC"), days.tz_localize(None):
+    for inputs in days.tz_convert("UTC"), days.tz_localize(None), days.rename(str):
         assert list(read(days, inputs, panel=False).labels.times[0]) == list(DAYS)
