@@ -3,11 +3,12 @@
 Keys derive from the chain and the iteration, so the size of a chunk does not change the draws.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -16,7 +17,7 @@ from pgjax.engine.compiler import compiled
 from pgjax.engine.group import Batch, run_group
 from pgjax.engine.plan import Chain, Plan, Tuning
 from pgjax.engine.planner import work
-from pgjax.numerics import trees
+from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.model import ModelTarget
 
@@ -113,7 +114,21 @@ def _chunk(
         same, split, by_row = jax.P(), jax.P("chains"), jax.P(None, "chains")
         results = split, Batch._make([by_row, by_row, split, split, split, split])
         arguments = same, split, same, same, split, same
-        group = jax.shard_map(
-            group, mesh=mesh, in_specs=arguments, out_specs=results, check_vma=False
-        )
+        group = _sharded(group, mesh, arguments, results)
     return group(key, ids, model, tuning, chains, schedule)
+
+
+def _sharded(
+    function: Callable[..., Tree], mesh: Any, arguments: Tree, results: Tree
+) -> Callable[..., Tree]:
+    """`jax.shard_map`, with each empty argument or closed-over constant made anew on the device.
+
+    JAX 0.11.2 crashes when an empty array enters a `shard_map`, but first drops what is not read.
+    """
+
+    def local(*args: Tree) -> Tree:
+        graph = jaxprs.trace(function, *args)
+        given = {v: a if jnp.size(a) else jnp.zeros_like(a) for v, a in graph.bound(*args).items()}
+        return graph.result(jaxprs.run(graph.equations, given))
+
+    return jax.shard_map(local, mesh=mesh, in_specs=arguments, out_specs=results, check_vma=False)

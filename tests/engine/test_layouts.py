@@ -10,11 +10,12 @@ import time
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pgjax
-from pgjax.engine import group, planner, spread
+from pgjax.engine import chunks, group, planner, spread
 from pgjax.engine.framing import Framer
 from pgjax.engine.metrics import first_metric
 from pgjax.engine.plan import Chain, Tuning
@@ -23,7 +24,7 @@ from pgjax.engine.search import Peak
 from pgjax.frontends.problem import pose
 from pgjax.inference import archive
 from tests import models
-from tests.exact import assert_chain_gaussian
+from tests.exact import assert_chain_gaussian, kalman_smoother
 
 
 def sample(**options):
@@ -64,6 +65,44 @@ def test_five_chains_on_three_devices_extend_a_checkpoint_from_one(tmp_path):
     whole = sample(checkpoint=tmp_path)
     np.testing.assert_array_equal(whole.states["x"][:, :200], start.states["x"])
     assert_exact(whole)
+
+
+def check_empty_arrays_under_shard_map():
+    closed_over = np.zeros((0, 2), "f4"), jnp.zeros((2, 0))
+
+    def grow(state):
+        x, own, shared = state
+        x = x + 1 + jax.jit(lambda own: own.sum() + (closed_over[1] @ closed_over[0]).sum())(own)
+        return x + shared.sum() + closed_over[0].sum(), 2 * own, 2 * shared
+
+    def local(x, empty):
+        start = x, empty["own"], empty["shared"]
+        x, own, shared = jax.lax.while_loop(lambda state: state[0].max() < 3, grow, start)
+        return (x, own, empty["own"], empty["keys"]), shared[:, None] + x
+
+    split, mesh = jax.P("chains"), spread.local_mesh()
+    empty = {"own": np.zeros((6, 0), "i4"), "shared": np.zeros(0, "f4")}
+    empty["keys"] = jax.random.split(jax.random.key(0), (6, 0))
+    arguments = split, {"own": split, "shared": jax.P(), "keys": split}
+    sharded = chunks._sharded(local, mesh, arguments, (split, jax.P(None, "chains")))
+    (x, *others), by_row = jax.jit(sharded)(np.arange(6, dtype="f4"), empty)
+    np.testing.assert_array_equal(x, [2, 3, 2, 3, 4, 5])
+    assert [a.shape for a in others] == [(6, 0)] * 3 and by_row.shape == (0, 6)
+
+
+def check_a_model_without_parameters():
+    system, y = models.linear(5, 0.2, 0.5, 0.64, 1.0, 2.25), models.DRIFT_Y
+    options = {"inputs": system._asdict(), "num_warmup": 100, "progress": False}
+    fit, law = (
+        pgjax.sample(jax.random.key(0), models.SCALAR, y, **options),
+        kalman_smoother(system, y),
+    )
+    assert_chain_gaussian(fit.states["x"], law.mean, law.covariance)
+
+
+def test_empty_arrays_and_a_model_without_parameters_on_three_devices():
+    code = "check_empty_arrays_under_shard_map(); check_a_model_without_parameters()"
+    assert python(code, JAX_NUM_CPU_DEVICES="3").wait() == 0
 
 
 def two_hosts(code):
