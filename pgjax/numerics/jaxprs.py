@@ -70,6 +70,10 @@ def used_by(equations: Sequence[JaxprEqn], outputs: Sequence[Any]) -> list[Var]:
     return list(dict.fromkeys(variables([*atoms, *outputs])))
 
 
+def is_scan(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "scan"
+
+
 def largest(atoms: Iterable[Any]) -> int:
     return max((math.prod(atom.aval.shape) for atom in atoms), default=0)
 

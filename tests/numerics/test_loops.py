@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pgjax.numerics import fusion, loops
+from pgjax.numerics import fusion_primitive, loops
 
 ROWS = np.random.default_rng(0).uniform(0.5, 2, (6, 3)).astype(np.float32)
 
@@ -72,7 +72,7 @@ def test_gradient():
 @pytest.mark.parametrize("length", [700, 1009])
 def test_a_long_loop_on_several_cores(length, monkeypatch):
     """It runs in blocks, of which the first is short."""
-    monkeypatch.setattr(fusion, "cores", lambda: 2)
+    monkeypatch.setattr(fusion_primitive, "cores", lambda: 2)
     rows = np.random.default_rng(0).uniform(0.5, 2, (length, 40, 3)).astype(np.float32)
 
     def body(scale, carry, row):
