@@ -1,6 +1,7 @@
 """Compiling the engine's outermost functions."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -25,9 +26,28 @@ def compiled(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.cache
         def jitted() -> Callable[..., Any]:
-            options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+            options = _cpu_options() if jax.default_backend() == "cpu" else None
             return jax.jit(function, static_argnames=static, compiler_options=options)
 
         return functools.wraps(function)(lambda *args: jitted()(*args))
 
     return decorate
+
+
+@functools.cache
+def _cpu_options() -> dict[str, Any]:
+    """Those that this jaxlib accepts. They change only the speed, and any release may drop one."""
+    if _accepts(_CPU_OPTIONS):
+        return _CPU_OPTIONS
+    kept = {name: value for name, value in _CPU_OPTIONS.items() if _accepts({name: value})}
+    message = "This jaxlib rejects the compiler options %s, so pgjax may run more slowly."
+    logging.getLogger(__name__).warning(message, sorted(_CPU_OPTIONS.keys() - kept))
+    return kept
+
+
+def _accepts(options: dict[str, Any]) -> bool:
+    try:
+        jax.jit(lambda: None, compiler_options=options).lower().compile()
+    except Exception:  # nothing else can be wrong with an empty function
+        return False
+    return True
