@@ -80,7 +80,9 @@ def _every_draw(layout: Layout, stage: Stage) -> Tree:
     ranges = [[0]] * len(shapes)
     sizes = [0] * len(shapes)
     for name, slot in stage.slots.items():
-        ranges[slot], sizes[slot] = list(stage.choices[name]), shapes[slot].size
+        # A support may hold billions, and one value past the limit shows that it holds too many.
+        ranges[slot] = list(stage.choices[name][: _MOST_STATES + 1])
+        sizes[slot] = min(shapes[slot].size, _MOST_STATES)
     if math.prod(len(r) ** n for r, n in zip(ranges, sizes, strict=True)) > _MOST_STATES:
         return None
     each = [itertools.product(r, repeat=s.size) for r, s in zip(ranges, shapes, strict=True)]
