@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from pgjax.engine.compiler import compiled
+from pgjax.engine.search import recalled
 from pgjax.engine.start import Start
 from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.charts import Charts, finite
@@ -46,10 +47,15 @@ class LaplaceLandscape:
     def heights(self, z: np.ndarray, far_apart: bool) -> np.ndarray:
         # The modes of a wide population lie far from the last one, and take more steps to reach.
         newton_steps = 12 if self._is_fresh else 5 if far_apart else 2
-        found, self._is_fresh = probe(self._model, self.theta, z, self.mode, newton_steps), False
-        if np.isfinite(found.log_evidence).sum() >= len(z) // 4:
-            self.mode = found.mode[found.log_evidence.argmax()]
-        return found.log_evidence.astype(float)
+
+        def evaluate() -> tuple[np.ndarray, np.ndarray]:
+            found = probe(self._model, self.theta, z, self.mode, newton_steps)
+            return found.log_evidence, found.mode[found.log_evidence.argmax()]
+
+        (heights, mode), self._is_fresh = recalled((self.theta, z, newton_steps), evaluate), False
+        if np.isfinite(heights).sum() >= len(z) // 4:
+            self.mode = mode
+        return heights.astype(float)
 
 
 def probe(

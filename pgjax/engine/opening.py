@@ -16,7 +16,7 @@ from pgjax.engine.metrics import first_metric
 from pgjax.engine.plan import Chain, Plan, Tuning
 from pgjax.engine.planner import Options
 from pgjax.engine.proposals import proposal_at
-from pgjax.engine.search import Peak
+from pgjax.engine.search import Peak, recalled
 from pgjax.engine.start import Start, find_start
 from pgjax.engine.survey import Surveyor
 from pgjax.engine.window import Window
@@ -51,10 +51,7 @@ class Opening:
         model, options, plain = self._model, self._options, self._plain
 
         def starts(count: int, *, insist: bool = True) -> list[Start]:
-            return [
-                find_start(self._key, model, given[label % len(given)], label, insist=insist)
-                for label in range(count)
-            ]
+            return [self.start(given[k % len(given)], k, insist=insist) for k in range(count)]
 
         guidable = self._guidable and not self._mixed
         wide = guidable and planner.is_wide(model, options, plain)
@@ -112,6 +109,16 @@ class Opening:
         plan, peaks = integrating.searched(rng, model, options, plan, [start])
         return integrating.around(run, plan, peaks, self.moved) if peaks else None
 
+    def start(self, given: Theta, label: int, *, insist: bool = True) -> Start:
+        def find() -> Start:
+            start = find_start(self._key, self._model, given, label, insist=insist)
+            return start._replace(path=jax.tree.leaves(start.path))
+
+        start = Start(*recalled((given, label, insist), find))
+        return start._replace(
+            path=jax.tree.structure(self._model.layout.draw).unflatten(start.path)
+        )
+
     def _run(self, plan: Plan, starts: Sequence[Start], num_chains: int, shrink: float = 1) -> Run:
         scale = shrink * starts[0].prior_scale[self.moved]
         metric = first_metric(scale, num_chains, tuned=self._length > 0)
@@ -140,7 +147,7 @@ class Opening:
         """The coordinates of a few paths from plain filters, among which to look for modes."""
         labels = () if self._mixed else range(-1, -7, -1)
         try:
-            return [find_start(self._key, self._model, theta, k).coordinates for k in labels]
+            return [self.start(theta, k).coordinates for k in labels]
         except SamplingError:
             return []  # plain filters die here, so the guide is all there is
 

@@ -13,6 +13,7 @@ from jax import Array
 from pgjax.engine.chunks import Run
 from pgjax.engine.diagnosis import SamplingError
 from pgjax.engine.plan import Chain
+from pgjax.engine.spread import from_all_hosts
 from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
@@ -49,7 +50,8 @@ def _in_single_precision(model: ModelTarget, windows: Iterator[Run]) -> Run | No
             # Filters start at the posterior, and take too long to warm up twice. A resumed run
             # that has gone past its warm-up has passed this test before.
             due = run.iteration == run.warmed_up_at or (run.iteration == 0 and run.plan.marginal)
-            if due and not single_precision_suffices(model, run):
+            # Hosts may round differently, so the first one's verdict holds for all.
+            if due and not from_all_hosts(np.array([single_precision_suffices(model, run)]))[0]:
                 return None
         return run
     return None

@@ -4,18 +4,48 @@ This is CMA-ES (Hansen and Ostermeier, 2001), which needs no gradients and is bl
 ranks by importance weight, not by density, so that it settles at the posterior's width.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import NamedTuple, Protocol
 
+import jax
 import numpy as np
 
-from pgjax.numerics.trees import AnyArray
+from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets.feynman_kac import Theta
 
 POPULATION = 32
 _MOST_GENERATIONS = 300
 _PATIENCE = 6
 NEGLIGIBLE = 8.0  # a peak this far below the best, in log evidence, holds no mass that matters
+
+
+Recall = Callable[[Tree, Callable[[], Tree]], Tree]
+_RECALL: ContextVar[Recall] = ContextVar("recall", default=lambda _, evaluate: evaluate())
+
+
+def recalled(question: Tree, evaluate: Callable[[], Tree]) -> Tree:
+    """`evaluate()`, unless a killed run has left its result. `question` holds its inputs.
+
+    The result is made of arrays, dicts and sequences, and a sequence may come back as a list.
+    `evaluate` must draw from no generator, as a replay would not.
+    """
+
+    def in_order() -> Tree:  # sums round by the order in memory, which a file does not keep
+        return jax.tree.map(lambda a: np.asarray(a, order="C"), evaluate())
+
+    return _RECALL.get()(question, in_order)
+
+
+@contextlib.contextmanager
+def recalling(recall: Recall) -> Iterator[None]:
+    """Within this, `recall(question, evaluate)` answers for `recalled`."""
+    token = _RECALL.set(recall)
+    try:
+        yield
+    finally:
+        _RECALL.reset(token)
 
 
 class Peak(NamedTuple):

@@ -1,7 +1,4 @@
-"""Spreading groups of chains over cores, local devices and hosts.
-
-Every host makes the same choices from the same gathered draws, so nothing else is exchanged.
-"""
+"""Spreading groups of chains over cores, local devices and hosts."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +15,12 @@ from pgjax.numerics.trees import Tree
 def workers() -> int:
     """How many groups this host runs at once."""
     return cores() if _uses_threads() else jax.local_device_count()
+
+
+def chains_in_one_memory(num_chains: int) -> int:
+    """The most chains that run at once on one accelerator, or else on this host."""
+    own = -(-num_chains // jax.process_count())
+    return min(own, workers()) if jax.default_backend() == "cpu" else -(-own // workers())
 
 
 def _uses_threads() -> bool:
@@ -89,6 +92,15 @@ def from_all_hosts(tree: Tree) -> Tree:
         for piece, leaf in zip(pieces, leaves, strict=True)
     ]
     return jax.tree.unflatten(structure, joined)
+
+
+def from_first_host(message: bytes) -> bytes:
+    """The first host's `message`, whatever the lengths of the others."""
+    if jax.process_count() == 1:
+        return message
+    size = int(from_all_hosts(np.array([len(message)]))[0])
+    own = np.frombuffer(message[:size].ljust(size), np.uint8)
+    return np.asarray(multihost_utils.broadcast_one_to_all(own), np.uint8).tobytes()
 
 
 def wait_for_all_hosts(name: str) -> None:

@@ -1,5 +1,6 @@
 """Exploring the posterior of θ by filters, or by enumeration, ahead of a marginal move."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array
 
 from pgjax.engine.compiler import compiled
 from pgjax.engine.plan import Sweep
-from pgjax.engine.search import POPULATION
+from pgjax.engine.search import POPULATION, recalled
 from pgjax.moves.marginal import estimates
 from pgjax.numerics.trees import AnyArray, Tree
 from pgjax.targets import summation
@@ -48,20 +49,30 @@ class Surveyor:
         self.theta, self.start, self.is_noisy = theta, start, sweep is not None
 
     def survey(self, z: np.ndarray) -> Survey:
+        return self._prepared(z)[1]()
+
+    def _prepared(self, z: np.ndarray) -> tuple[np.ndarray, Callable[[], Survey]]:
+        """The random words of a survey, and the survey itself, which has yet to run."""
         words = self._rng.integers(0, 2**32, (len(z), 2), np.uint32)
-        z = z.astype(jnp.result_type(float))
-        return jax.tree.map(np.asarray, _survey(words, self._model, self.theta, z, self._sweep))
+        arguments = words, self._model, self.theta, z.astype(jnp.result_type(float)), self._sweep
+        return words, lambda: jax.tree.map(np.asarray, _survey(*arguments))
+
+    def _evidence(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log evidence at each z, and the time at which its filter died."""
+        words, survey = self._prepared(z)
+        found = recalled((words, self.theta, z), lambda: survey()._replace(theta=None, path=None))
+        found = Survey(*found)
+        return found.log_evidence.astype(float), found.failed_at
 
     def heights(self, z: np.ndarray, far_apart: bool) -> np.ndarray:
         """Filters that die rank by how long they lived, so that a search can find its way out."""
-        found = self.survey(z)
-        lost = _PER_DAY_LOST * (self._model.length - found.failed_at)
-        return np.where(found.failed_at < 0, found.log_evidence.astype(float), -lost)
+        evidence, failed_at = self._evidence(z)
+        return np.where(failed_at < 0, evidence, -_PER_DAY_LOST * (self._model.length - failed_at))
 
     def particles_needed(self, z: np.ndarray) -> float:
         """The variance of log Ẑ falls as one over their number."""
         assert self._sweep is not None
-        values = self.survey(np.tile(z, (POPULATION, 1))).log_evidence.astype(float)
+        values = self._evidence(np.tile(z, (POPULATION, 1)))[0]
         alive = values[np.isfinite(values)]
         variance = alive.var() + POPULATION / len(alive) - 1 if len(alive) > 2 else POPULATION
         return self._sweep.num_particles * variance / _TARGET_VARIANCE

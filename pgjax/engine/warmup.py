@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,12 +11,16 @@ from jax import Array
 from pgjax.engine import metrics, planner
 from pgjax.engine.chunks import Run, advance
 from pgjax.engine.framing import Framer
+from pgjax.engine.group import Batch, Evidence
 from pgjax.engine.opening import Opening
 from pgjax.engine.plan import Tuning
 from pgjax.engine.planner import Options
 from pgjax.engine.proposals import fit_proposal
+from pgjax.engine.search import recalled
+from pgjax.engine.start import Start
 from pgjax.engine.window import Window
 from pgjax.numerics import trees
+from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
 
@@ -49,6 +54,10 @@ class Warmup:
         start_key, self._host_key, self._chain_key = _split(key)
         self._opening = Opening(start_key, model, options, length)
 
+    def any_start(self, given: Theta) -> Start:
+        """The first that the prior allows, whether or not its filter lives."""
+        return self._opening.start(given, 0, insist=False)
+
     def begin(self, num_chains: int, given: Sequence[Theta]) -> Run:
         return self._opening.begin(self._generator(0), num_chains, given)
 
@@ -56,19 +65,45 @@ class Warmup:
         """Yield `run`, and then each window's. `report` is told how many iterations are made."""
         yield run
         while run.warmed_up_at is None:
-            yield (run := self._window(run, report))
+            yield (run := self.window(run, report)())
 
-    def _window(self, run: Run, report: Callable[[int], object]) -> Run:
-        """Run the next window, and learn from it."""
+    def window(self, run: Run, report: Callable[[int], object]) -> Callable[[], Run]:
+        """Run the next window on all hosts. The result learns from it, and needs no other host."""
         shares = _METRIC_WINDOWS if run.plan.hamiltonian else _WINDOWS
         share = next(s for s in shares if round(s * self.length) >= run.iteration + 5 or s == 1)
         end, window = round(share * self.length), Window()
-        chunks = advance(
-            self._chain_key, self._model, run, end - run.iteration, adapt=True, alone=self._alone
-        )
-        for run, batch in chunks:  # noqa: B007
+        for run, batch in self._chunks(run, end):  # noqa: B007, B020
             window.add(batch)
             report(int(batch.done[0]))
+        return partial(self._learned, run, window, share)
+
+    def _chunks(self, run: Run, end: int) -> Iterator[tuple[Run, Batch]]:
+        """`advance`, from the last chunk that can be recalled."""
+        live, structure = None, jax.tree.structure(run.chains)
+
+        def chunk() -> Tree:
+            nonlocal live
+            live = live or advance(
+                self._chain_key,
+                self._model,
+                run,
+                end - run.iteration,
+                adapt=True,
+                alone=self._alone,
+            )
+            after, batch = next(live)
+            return (
+                after.iteration,
+                jax.tree.leaves(after.chains),
+                batch._replace(draws=None, last=None),
+            )
+
+        while run.iteration < end:
+            iteration, chains, (_, evidence, *rest) = recalled(run.iteration, chunk)
+            run = run._replace(chains=structure.unflatten(chains), iteration=int(iteration))
+            yield run, Batch._make([None, Evidence(*evidence), *rest])
+
+    def _learned(self, run: Run, window: Window, share: float) -> Run:
         run = run._replace(unavailable=run.unavailable + window.failures)
         run, plan, done = self._tuned(run, window, share), run.plan, share == 1
         informed = share >= _REPLANNED[0] or (plan.tries and len(window.z) >= _PLENTY)
@@ -77,7 +112,7 @@ class Warmup:
             done = self._may_end_early and run.plan == plan and _is_tuned(run, window, share)
         elif share > _REPLANNED[1] and window.iterations >= 100 and self._options.is_free:
             run = run._replace(plan=planner.repeated(self._model, plan, window.draws_per_effective))
-        return run._replace(warmed_up_at=end if done else None)
+        return run._replace(warmed_up_at=run.iteration if done else None)
 
     def _tuned(self, run: Run, window: Window, share: float) -> Run:
         (anchor, proposal, frame), metric, plan = run.tuning, run.chains.metric, run.plan
