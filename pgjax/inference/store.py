@@ -1,8 +1,6 @@
 """The draws of a run, on the host."""
 
 import math
-import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +9,11 @@ import numpy as np
 from pgjax.engine import spread
 from pgjax.engine.chunks import Run
 from pgjax.engine.group import Batch
+from pgjax.engine.plan import Plan
+from pgjax.engine.planner import GUIDED_PARTICLES
 from pgjax.frontends.functions import STATE
 from pgjax.frontends.labels import Labels
+from pgjax.inference.memory import check_memory
 from pgjax.kernels.options import check_count, check_system_size
 from pgjax.numerics import trees
 from pgjax.targets.model import ModelTarget
@@ -21,8 +22,7 @@ Arrays = dict[str, np.ndarray]
 Groups = dict[str, Arrays]  # "posterior", "stats", "states" and "watched"; axes (chain, draw, ...)
 
 _WATCHED_TIMES, _WATCHED_COORDINATES = 10, 4
-_MEMORY_SHARE = 0.7
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_PATHS_IN_FLIGHT = 8  # for each chain: its state, a chunk, their copies, and running sums
 
 
 class Keep(NamedTuple):
@@ -129,6 +129,7 @@ def check_room(target: ModelTarget, labels: Labels, keep: Keep, itemsize: int) -
     padded = 0 if labels.cells == layout.length else 2 * labels.cells / layout.length
     paths = keep.rows("states", keep.num_draws) * states * (1 + padded)
     rest = keep.num_draws * (theta + 3 + min(states, _WATCHED_TIMES * _WATCHED_COORDINATES))
+    rest += _PATHS_IN_FLIGHT * max(states, layout.length)
     remedy = "Lower num_samples or num_chains, or raise thinning."
     if paths > rest:
         remedy = (
@@ -139,31 +140,28 @@ def check_room(target: ModelTarget, labels: Labels, keep: Keep, itemsize: int) -
 
 
 def check_particles(target: ModelTarget, num_particles: int | None, num_chains: int) -> None:
-    """A system holds draws, carries, noise, weights and ancestors, in up to 8 bytes each."""
+    """Where pgjax chooses the number of particles, this counts the fewest that it would."""
+    size = GUIDED_PARTICLES if num_particles is None else int(num_particles)
     if num_particles is not None:
-        check_system_size(num_particles, target.length)
-        width = sum(
-            leaf.size for leaf in jax.tree.leaves((target.layout.draw, target.layout.carry))
-        )
-        at_once = min(num_chains, spread.workers())
-        size = 8 * (2 + width) * num_particles * target.length * at_once
-        check_memory(size, "Lower num_particles.", "The particles")
+        check_system_size(size, target.length)
+    _check_systems(target, size, num_chains)
+
+
+def check_plan(target: ModelTarget, plan: Plan, num_chains: int) -> None:
+    """Warm-up may choose more particles, and an accelerator runs a move's filters together."""
+    together = plan.tries if plan.marginal and jax.default_backend() != "cpu" else 1
+    size = max((sweep.num_particles for sweep in plan.sweeps), default=0)
+    _check_systems(target, size * together, num_chains)
+
+
+def _check_systems(target: ModelTarget, num_particles: int, num_chains: int) -> None:
+    """A system holds draws, carries, noise, weights and ancestors, in up to 8 bytes each."""
+    width = sum(leaf.size for leaf in jax.tree.leaves((target.layout.draw, target.layout.carry)))
+    at_once = spread.chains_in_one_memory(num_chains)
+    size = 8 * (2 + width) * num_particles * target.length * at_once
+    remedy = "Give a lower num_particles"
+    remedy += f", or lower num_chains: {at_once:,} run at once." if at_once > 1 else "."
+    check_memory(size, remedy, "The particles", on_device=True)
 
 
 _outputs = jax.jit(ModelTarget.outputs)
-
-
-def check_memory(needed: float, remedy: str, what: str = "The draws") -> None:
-    if needed > _MEMORY_SHARE * (total := _total_memory()):
-        raise MemoryError(
-            f"{what} would take {needed / 1e9:,.1f} GB, over {_MEMORY_SHARE:.0%} of the "
-            f"{total / 1e9:,.1f} GB of memory here. {remedy}"
-        )
-
-
-def _total_memory() -> float:
-    if not hasattr(os, "sysconf"):
-        return math.inf  # Windows refuses the allocation itself
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(physical, int(limit)) if limit.isdigit() else physical
