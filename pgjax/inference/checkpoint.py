@@ -1,39 +1,42 @@
 """A folder from which a run resumes with the same draws.
 
-`state.npz` says which run this is and where it stands. Each `draws-N.npz` holds the draws from
-number N to the next file's, and is never written again. Draws are written before the state that
-counts them, so a kill at any moment leaves a folder that is whole.
+`state.npz` says which run this is and where it stands, and `draws.log` only ever grows. Draws are
+written before the state that counts them, so a kill at any moment leaves a folder that is whole.
 """
 
-import dataclasses
+import contextlib
 import hashlib
+import os
 import time
 import uuid
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
 import numpy as np
 
 from pgjax.engine.chunks import Run
-from pgjax.engine.plan import Chain, Plan, Sweep, Tuning
 from pgjax.engine.precision import log_terms_at
+from pgjax.engine.search import recalling
 from pgjax.engine.spread import wait_for_all_hosts
 from pgjax.inference import archive
+from pgjax.inference.encoding import decoded, encoded
+from pgjax.inference.hosts import agreed
+from pgjax.inference.journal import Journal
 from pgjax.inference.store import Store, Tally
 from pgjax.kernels.gibbs import Update
-from pgjax.moves.hamiltonian import Metric
-from pgjax.moves.tries import Proposal
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
-from pgjax.targets.frame import Frame, Matrices
-from pgjax.targets.guided import Anchor
 from pgjax.targets.model import ModelTarget
 
-FORMAT = 1
+FORMAT = 2
 SECONDS_BETWEEN_WRITES = 1.0
-_STATE = "state.npz"
+_STATE, _DRAWS, _LOCK = "state.npz", "draws.log", "pgjax.lock"
+_SUPERSEDED = "journal-float??.log", "draws-?????????.npz"  # by a new state; the second in format 1
+_DRAWS_PER_RECORD = 200  # at most, as a record is copied in memory
 
 
 def digest(tree: Tree) -> str:
@@ -51,15 +54,22 @@ class Checkpoint:
 
     def __init__(self, folder: Any, identity: dict[str, Any]) -> None:
         """`identity` holds, under a user's names for them, the arguments that fix the draws."""
-        self._folder, self._written_at, self._failing = Path(folder), time.monotonic(), False
+        self._folder, self._identity = Path(folder), identity
+        self._writes, self._written_at = jax.process_index() == 0, time.monotonic()
+        self._failing = self._refused = False
         self._latest: Tally | None = None
-        self._state = self._opened(identity)
-        # All hosts read the folder, and only then does the first one write to it.
-        wait_for_all_hosts("checkpoint read")
-        self._writes = jax.process_index() == 0
-        if self._writes and "run" not in self._state:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            archive.write(self._folder / _STATE, self._state)
+        self._logged = 0, 0  # draws and bytes; ahead of the state if the write of that failed
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Hold the folder against every other run. The first host does so for all."""
+        with contextlib.ExitStack() as held:
+            agreed(lambda: held.enter_context(self._locked()) if self._writes else None)
+            self._state = self._stored_state()
+            # All hosts read the folder, and only then does the first one write to it.
+            wait_for_all_hosts("checkpoint read")
+            self._state["id"] = agreed(self._begun)
+            yield
 
     @property
     def is_double(self) -> bool:
@@ -68,29 +78,44 @@ class Checkpoint:
     def run(self, target: ModelTarget, update: Update | None) -> Run | None:
         """The stored run, unless there is none in the current precision."""
         state = self._state
-        if state.get("precision") != jax.numpy.result_type(float).name:
+        if state.get("precision") != _precision():
             return None
         if state["shapes"] != _shapes(target):
             raise self._refusal("was made with another model: its parameters or states differ")
-        run = _decoded(state["run"], target, update)
+        run = decoded(state["run"], target, update)
         terms = _fingerprint(target, run)
         tolerance = 1000 * np.finfo(terms.dtype).eps
         if not np.allclose(terms, state["log_terms"], tolerance, tolerance, equal_nan=True):
             raise self._refusal("was made with another model: its log density differs")
         return run
 
+    @contextlib.contextmanager
+    def journal(self, origin: str) -> Iterator[None]:
+        """Record or replay the evaluations of the stage of warm-up that starts from `origin`."""
+        # A run that went on to 64 bits passes through 32 again when it resumes.
+        path, stage = self._folder / f"journal-{_precision()}.log", self._state["id"] + origin
+        with (
+            contextlib.closing(Journal(path, SECONDS_BETWEEN_WRITES, writes=self._writes)) as book,
+            recalling(lambda asked, evaluate: book.recall(stage + digest(asked), evaluate)),
+        ):
+            yield
+
     def restore(self, store: Store) -> None:
         """Fill `store` with the stored draws."""
-        state, start = self._state, 0
+        state, start, log = self._state, 0, archive.records(self._folder / _DRAWS)
         if state["draws"] > store.keep.num_draws:
             made = state["draws"] * store.keep.thinning
             raise self._refusal(f"has more draws than asked for: it needs num_samples={made}")
         while start < state["draws"]:
-            part = self._read(_segment(start))
-            if (part.get("id"), part.get("start")) != (state["id"], start):
-                raise self._refusal(f"is damaged: {_segment(start)} belongs to another run")
+            name = f"draws-{start:09}.npz" if state["pgjax_format"] == 1 else _DRAWS
+            with self._reading(name):
+                part, end = next(log) if name == _DRAWS else (archive.read(self._folder / name), 0)
+                if (part["id"], part["start"]) != (state["id"], start):
+                    raise ValueError("it belongs to another run")
             store.put(start, part["groups"])
             start = part["stop"]
+            if name == _DRAWS:
+                self._logged = start, end
         if start:
             self._latest = store.tally = Tally(store.tally.run, start, **state["tally"])
 
@@ -101,21 +126,19 @@ class Checkpoint:
         if not (due and self._writes) or tally is self._latest or tally.draws < start:
             return
         state = self._state | {
-            "precision": jax.numpy.result_type(float).name,
+            "pgjax_format": FORMAT,
+            "precision": _precision(),
             "shapes": _shapes(target),
             "log_terms": _fingerprint(target, tally.run),
-            "run": _encoded(tally.run),
+            "run": encoded(tally.run),
             "draws": tally.draws,
             "tally": {name: getattr(tally, name) for name in ("changes", "means", "squares")},
         }
         try:
-            if tally.draws > start:
-                part = {"id": state["id"], "start": start, "stop": tally.draws}
-                part["groups"] = store.between(start, tally.draws)
-                archive.write(self._folder / _segment(start), part)
+            self._log_draws(store)
             archive.write(self._folder / _STATE, state)
         except OSError as error:
-            if now or not self._failing:
+            if (now and tally.draws) or not self._failing:
                 warnings.warn(
                     f"The checkpoint {self._folder} could not be written ({error}), and still "
                     f"holds {start} draws a chain. The result will hold them all: save it.",
@@ -125,23 +148,62 @@ class Checkpoint:
             self._failing = True
         else:
             self._state, self._latest, self._failing = state, tally, False
+            for path in [path for name in _SUPERSEDED for path in self._folder.glob(name)]:
+                with contextlib.suppress(OSError):
+                    path.unlink()
         self._written_at = time.monotonic()
 
-    def _opened(self, identity: dict[str, Any]) -> dict[str, Any]:
+    def _log_draws(self, store: Store) -> None:
+        (first, size), last = self._logged, store.tally.draws
+
+        def part(start: int) -> dict[str, Any]:
+            stop = min(start + _DRAWS_PER_RECORD, last)
+            groups = store.between(start, stop)
+            return {"id": self._state["id"], "start": start, "stop": stop, "groups": groups}
+
+        if starts := range(first, last, _DRAWS_PER_RECORD):
+            self._logged = last, archive.append(self._folder / _DRAWS, size, map(part, starts))
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The operating system holds the lock, and so frees it however the process ends."""
         if self._folder.exists() and not self._folder.is_dir():
             raise self._refusal("is a file, not a folder")
+        names = {entry.name for entry in self._folder.glob("*")}
+        if _STATE not in names and (others := names - {_LOCK, _STATE + archive.PARTIAL}):
+            raise self._refusal(f"holds {min(others)} but no {_STATE}")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self._folder / _LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            remedy = "Wait for that run to end, or give each run its own folder."
+            raise self._refusal("is in use by another run", remedy) from None
+        except OSError as error:
+            if os.access(self._folder, os.W_OK):  # a folder that is only read needs no lock
+                message = f"The checkpoint {self._folder} cannot be locked ({error})."
+                warnings.warn(f"{message} Start no second run on it.", RuntimeWarning, stacklevel=2)
+        try:
+            yield
+        finally:
+            if self._refused and _LOCK not in names:
+                with contextlib.suppress(OSError):
+                    (self._folder / _LOCK).unlink()
+            lock.release()
+
+    def _begun(self) -> str:
+        """The run's id. A folder that cannot be written fails here, before any work is done."""
+        if self._writes and "run" not in self._state:
+            archive.write(self._folder / _STATE, self._state | {"pgjax_format": FORMAT})
+        return self._state["id"]
+
+    def _stored_state(self) -> dict[str, Any]:
+        identity = self._identity
         if not (self._folder / _STATE).exists():
-            for entry in self._folder.glob("*"):
-                if entry.name != _STATE + archive.PARTIAL:
-                    raise self._refusal(f"holds {entry.name} but no {_STATE}")
-            return {
-                "pgjax_format": FORMAT,
-                "id": uuid.uuid4().hex,
-                "identity": identity,
-                "draws": 0,
-            }
-        state = self._read(_STATE)
-        if (version := state.get("pgjax_format")) != FORMAT:
+            return {"id": uuid.uuid4().hex, "identity": identity, "draws": 0}
+        with self._reading(_STATE):
+            state = dict(archive.read(self._folder / _STATE))
+        if (version := state.get("pgjax_format")) not in (1, FORMAT):
             raise self._refusal(f"has format {version}, which needs a newer pgjax than this")
         for name, value in identity.items():
             if (stored := state["identity"].get(name)) != value:
@@ -149,21 +211,24 @@ class Checkpoint:
                 raise self._refusal(f"was made with a different {name}{shown}")
         return state
 
-    def _read(self, name: str) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
         try:
-            return dict(archive.read(self._folder / name))
+            yield
         except Exception as error:  # damage can surface in the zip, the arrays or the JSON
             raise self._refusal(f"is damaged, or is not pgjax's: {name}: {error}") from error
 
-    def _refusal(self, reason: str) -> ValueError:
-        return ValueError(
-            f"The checkpoint {self._folder} {reason}. It is left untouched. Repeat the call that "
-            "made it, or give a new or empty folder."
-        )
+    def _refusal(
+        self,
+        reason: str,
+        remedy: str = "Repeat the call that made it, or give a new or empty folder.",
+    ) -> ValueError:
+        self._refused = True
+        return ValueError(f"The checkpoint {self._folder} {reason}. It is left untouched. {remedy}")
 
 
-def _segment(start: int) -> str:
-    return f"draws-{start:09}.npz"
+def _precision() -> str:
+    return jax.numpy.result_type(float).name
 
 
 def _shapes(target: ModelTarget) -> dict[str, list[int]]:
@@ -174,37 +239,3 @@ def _shapes(target: ModelTarget) -> dict[str, list[int]]:
 def _fingerprint(target: ModelTarget, run: Run) -> np.ndarray:
     """What a model does, unlike its source or its trace, is the same in every version of JAX."""
     return log_terms_at(target, run.chains)
-
-
-def _encoded(run: Run) -> dict[str, Any]:
-    def by_name(node: Any) -> Any:
-        if not hasattr(node, "_asdict"):
-            return node
-        return {name: by_name(value) for name, value in node._asdict().items()}
-
-    plan = {f.name: by_name(getattr(run.plan, f.name)) for f in dataclasses.fields(run.plan)}
-    chains = run.chains._replace(path=jax.tree.leaves(run.chains.path))
-    return by_name(run._replace(plan=plan | {"update": None}, chains=chains))
-
-
-def _decoded(stored: dict[str, Any], target: ModelTarget, update: Update | None) -> Run:
-    def rebuilt(fields: dict[str, Any], **kinds: Any) -> dict[str, Any]:
-        made = {name: kind(**fields[name]) for name, kind in kinds.items() if fields.get(name)}
-        return fields | made
-
-    plan = {name: tuple(v) if isinstance(v, list) else v for name, v in stored["plan"].items()}
-    chains = rebuilt(stored["chains"], metric=Metric)
-    chains["path"] = jax.tree.unflatten(jax.tree.structure(target.layout.draw), chains["path"])
-    tuning = stored["tuning"]
-    if frame := tuning["frame"]:
-        tuning = tuning | {
-            "frame": rebuilt(frame, gain=Matrices, factor=Matrices, inverse=Matrices)
-        }
-    parts = {
-        "plan": Plan(
-            **rebuilt(plan | {"update": update}, plain=Sweep, guided=Sweep, marginal=Sweep)
-        ),
-        "tuning": Tuning(**rebuilt(tuning, anchor=Anchor, proposal=Proposal, frame=Frame)),
-        "chains": Chain(**chains),
-    }
-    return Run(**stored | parts)

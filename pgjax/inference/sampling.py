@@ -1,5 +1,6 @@
 """`sample`: from a model and a series to joint draws of parameters and path."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from pgjax.frontends.problem import Model, Problem, pose
 from pgjax.inference.checkpoint import Checkpoint, digest
 from pgjax.inference.health import MixingWarning
 from pgjax.inference.result import as_tree
+from pgjax.inference.stages import stages
 from pgjax.inference.starts import starting_values
 from pgjax.inference.store import Keep, Store, Tally, check_particles, check_room, path_spacing
 from pgjax.inference.summary import print_summary
@@ -29,6 +31,7 @@ from pgjax.numerics import trees
 from pgjax.targets.model import ModelTarget
 
 _WARMUP, _WARMUP_FROM_A_FIT = 1000, 300
+_MOST_ITERATIONS = 2**31 - 1  # they are counted in 32 bits
 
 
 def sample(
@@ -86,7 +89,7 @@ def sample(
 
     Raises:
         SamplingError: if no start is found, or a sweep is unavailable after warm-up.
-        MemoryError: at once, if the draws would not fit.
+        MemoryError: at once, if the draws or the particles would not fit.
     """
     options = Options(num_particles, method, resampling, guide, update).checked()
     length = _WARMUP_FROM_A_FIT if isinstance(init, xr.DataTree) else _WARMUP
@@ -102,27 +105,27 @@ def sample(
     double, first = problem.needs_double, problem.build()
     check_room(first, problem.labels, keep, 8 if double or jax.config.read("jax_enable_x64") else 4)
     check_particles(first, options.num_particles, keep.num_chains)
+    if int(length) + int(num_samples) > _MOST_ITERATIONS:
+        raise ValueError(
+            f"num_warmup and num_samples pass the limit of {_MOST_ITERATIONS:,} iterations in all. "
+            "Lower them, or run more chains."
+        )
     given = starting_values(init, first.layout, num_chains)
     saved = None
     if checkpoint is not None:
         saved = Checkpoint(checkpoint, _identity(key, problem, options, keep, num_warmup, given))
-        double |= saved.is_double
 
-    with tqdm(total=length, disable=not progress) as bar:
+    with (
+        saved.opened() if saved else contextlib.nullcontext(),
+        tqdm(total=length, disable=not progress) as bar,
+    ):
+        double |= saved is not None and saved.is_double
 
         def warm_up(target: ModelTarget) -> Iterator[Run]:
             bar.reset()
             bar.set_description("warm-up")
             warmup = Warmup(key, target, options, int(length), may_end_early=num_warmup is None)
-            run = saved and saved.run(target, update)
-            if run is None:
-                starts = [target.layout.checked_parameters(theta, "init") for theta in given]
-                run = warmup.begin(keep.num_chains, starts)
-            bar.update(min(run.iteration, length))
-            for run in warmup.finish(run, bar.update):  # noqa: B020
-                yield run
-                if saved:
-                    saved.save(target, Store(keep, Tally(run)))
+            return stages(warmup, target, update, given, keep, saved, bar.update)
 
         with warmed_up(problem.build, warm_up, double) as (target, run):
             bar.reset(total=keep.num_draws * keep.thinning)

@@ -1,14 +1,17 @@
-"""Checkpoints, Ctrl-C and the memory that draws take."""
+"""Checkpoints, Ctrl-C and the paths that are kept."""
 
 import dataclasses
+import io
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import filelock
 import jax
 import numpy as np
 import numpyro.distributions as dist
@@ -51,43 +54,57 @@ class Killed(BaseException):
 
 
 def on_write(monkeypatch, number, error):
-    """Raise `error` in place of the rename that would finish each of these writes."""
-    replace, count = os.replace, iter(range(10_000))
+    """Raise `error` in each of these writes, with its last bytes unwritten."""
+    sync, count = os.fsync, iter(range(10_000))
 
-    def failing(*paths):
+    def failing(file):
         if next(count) in number:
+            os.ftruncate(file, os.fstat(file).st_size - 100)
             raise error
-        replace(*paths)
+        sync(file)
 
-    monkeypatch.setattr(archive.os, "replace", failing)
+    monkeypatch.setattr(archive.os, "fsync", failing)
 
 
+@pytest.fixture
+def no_journal(monkeypatch):
+    monkeypatch.setattr(checkpoint.Journal, "_write", lambda _: None)
+
+
+@pytest.mark.usefixtures("no_journal")
 @pytest.mark.parametrize("write", range(17))
 def test_a_run_resumes_from_before_any_write(write, tmp_path, unbroken, eager, monkeypatch):
     on_write(monkeypatch, [write], Killed())
     with pytest.raises(Killed):
         sample(checkpoint=tmp_path)
     xr.testing.assert_identical(sample(checkpoint=tmp_path), unbroken)
+    assert contents(tmp_path).keys() == {"state.npz", "draws.log", "pgjax.lock"}
 
 
-def test_real_kills_in_warm_up_and_in_sampling(tmp_path, unbroken):
+def test_a_process_holds_its_folder_until_it_is_killed(tmp_path, unbroken):
     code = f"""if True:
         import time
         from tests.inference.test_long_runs import archive, checkpoint, sample
+        checkpoint.Journal._write = lambda _: None
         checkpoint.SECONDS_BETWEEN_WRITES, sync = 0.0, archive.os.fsync
         archive.os.fsync = lambda file: (time.sleep(0.3), sync(file))
         sample(checkpoint={str(tmp_path)!r})
     """
 
-    def in_warm_up():
+    def stored():
         state = tmp_path / "state.npz"
-        return state.exists() and archive.read(state).get("run", {}).get("iteration")
+        return archive.read(state) if state.exists() else {}
 
-    for reached in in_warm_up, lambda: list(tmp_path.glob("draws-000000400*")):
+    for reached in lambda: stored().get("run", {}).get("iteration"), lambda: stored()["draws"]:
         with subprocess.Popen([sys.executable, "-c", code]) as process:
             while not reached() and process.poll() is None:
                 time.sleep(0.02)
-            process.kill()
+            process.send_signal(signal.SIGSTOP)
+            os.waitpid(process.pid, os.WUNTRACED)
+            try:
+                assert_refused(tmp_path, "in use by another run")
+            finally:
+                process.kill()
         assert process.returncode == -signal.SIGKILL
     assert 0 < archive.read(tmp_path / "state.npz")["draws"] < 900
     xr.testing.assert_identical(sample(checkpoint=tmp_path), unbroken)
@@ -96,18 +113,20 @@ def test_real_kills_in_warm_up_and_in_sampling(tmp_path, unbroken):
 def test_a_finished_run_is_extended_without_rewriting_its_draws(tmp_path, eager):
     options = {"thinning": 2, "keep_paths": 7}
     sample(num_samples=501, checkpoint=tmp_path, **options)
-    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("draws-*")}
+    before = (tmp_path / "draws.log").read_bytes()
     size = (tmp_path / "state.npz").stat().st_size
     extended, whole = sample(checkpoint=tmp_path, **options), sample(**options)
     xr.testing.assert_identical(extended.states, whole.states)
     xr.testing.assert_allclose(extended.state_summary.dataset, whole.state_summary.dataset)
     xr.testing.assert_identical(extended.sample_stats, whole.sample_stats)
-    assert before == {path: path.stat().st_mtime_ns for path in before}
+    assert (tmp_path / "draws.log").read_bytes().startswith(before)
     assert (tmp_path / "state.npz").stat().st_size < size + 16
 
 
-def test_a_failing_write_loses_nothing(tmp_path, unbroken, eager, monkeypatch):
-    on_write(monkeypatch, range(10, 1000), OSError("No space left on device"))
+@pytest.mark.usefixtures("no_journal")
+@pytest.mark.parametrize("writes", [range(10, 1000), [3], [10], [11]])
+def test_a_failing_write_loses_nothing(writes, tmp_path, unbroken, eager, monkeypatch):
+    on_write(monkeypatch, writes, OSError("No space left on device"))
     with pytest.warns(RuntimeWarning, match="could not be written.*No space"):
         xr.testing.assert_identical(sample(checkpoint=tmp_path), unbroken)
     monkeypatch.undo()
@@ -138,7 +157,7 @@ def test_another_run_is_refused(folder):
         assert_refused(folder, message, **options)
 
 
-@pytest.mark.parametrize("name", ["state.npz", "draws-000000200.npz"])
+@pytest.mark.parametrize("name", ["state.npz", "draws.log"])
 @pytest.mark.parametrize("damage", ["flipped", "cut", "gone", "pickle"])
 def test_a_damaged_checkpoint_is_refused(folder, name, damage):
     path = folder / name
@@ -148,13 +167,15 @@ def test_a_damaged_checkpoint_is_refused(folder, name, damage):
     if damage == "gone":
         path.unlink()
     if damage == "pickle":
-        np.savez(path, header=np.array([{}], object))
+        np.savez(record := io.BytesIO(), header=np.array([{}], object))
+        length = record.tell().to_bytes(8, "little") if name == "draws.log" else b""
+        path.write_bytes(length + record.getvalue())
     assert_refused(folder, "(damaged|no state.npz)")
 
 
 def test_draws_from_another_run_and_newer_formats_are_refused(folder, tmp_path):
     sample(seed=1, checkpoint=tmp_path / "other")
-    shutil.copy(tmp_path / "other" / "draws-000000200.npz", folder)
+    shutil.copy(tmp_path / "other" / "draws.log", folder)
     assert_refused(folder, "belongs to another run")
     archive.write(folder / "state.npz", archive.read(folder / "state.npz") | {"pgjax_format": 99})
     assert_refused(folder, "format 99")
@@ -163,6 +184,36 @@ def test_draws_from_another_run_and_newer_formats_are_refused(folder, tmp_path):
 def test_a_folder_that_holds_something_else_is_refused(tmp_path):
     (tmp_path / "thesis.tex").write_text("mine")
     assert_refused(tmp_path, "holds thesis.tex")
+
+
+def test_a_foreign_state_file_is_refused(tmp_path):
+    np.savez(tmp_path / "state.npz", weights=np.ones(3))
+    assert_refused(tmp_path, "not pgjax's")
+
+
+def test_a_second_thread_is_refused(tmp_path, unbroken, eager, monkeypatch):
+    put, attempts = store.Store.put, []
+
+    def intruded(self, start, groups):
+        put(self, start, groups)
+        if start == 400 and not attempts:
+            attempts.append(start)
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(assert_refused, tmp_path, "in use by another run").result()
+
+    monkeypatch.setattr(store.Store, "put", intruded)
+    for _ in range(2):
+        xr.testing.assert_identical(sample(checkpoint=tmp_path), unbroken)
+    assert attempts
+
+
+def test_a_file_system_without_locks_still_holds_a_run(tmp_path, unbroken, monkeypatch):
+    def unsupported(*_, **__):
+        raise OSError("No locks available")
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", unsupported)
+    with pytest.warns(RuntimeWarning, match="cannot be locked"):
+        xr.testing.assert_identical(sample(checkpoint=tmp_path), unbroken)
 
 
 def test_ctrl_c_returns_the_draws_so_far(tmp_path, unbroken, monkeypatch):
@@ -187,10 +238,17 @@ def test_draws_that_cannot_fit_are_refused_at_once():
         sample(y=np.zeros(100_000), num_samples=10_000_000)
 
 
-def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path):
+def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
     stored = archive.read(tmp_path / "draws-000000000.npz")["groups"]
+    assert_refused(tmp_path, "different key", seed=1)
+    assert_refused(tmp_path, "more draws", num_samples=10)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        on_write(patch, [1], Killed())  # once its draws are copied to the log
+        sample(num_samples=2000, checkpoint=tmp_path)
     fit = sample(num_samples=2000, checkpoint=tmp_path)
+    assert contents(tmp_path).keys() == {"state.npz", "draws.log", "pgjax.lock"}
+    xr.testing.assert_identical(sample(num_samples=2000, checkpoint=tmp_path), fit)
     np.testing.assert_array_equal(fit.states["x"][:, :20], stored["states"]["x"])
     law, draws = models.drift_posterior(), np.dstack([fit.posterior["drift"], fit.states["x"]])
     assert_chain_gaussian(draws, law.mean, law.covariance)
