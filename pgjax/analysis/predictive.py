@@ -14,6 +14,7 @@ from pgjax.analysis.timeline import fitted_data, future_of
 from pgjax.frontends.reading import read
 from pgjax.frontends.state_space import StateSpaceModel
 from pgjax.inference.datasets import data_groups, group_of, tree
+from pgjax.inference.memory import check_memory
 from pgjax.kernels.options import check_count
 
 
@@ -53,6 +54,7 @@ def simulate(
     counted = isinstance(like, numbers.Integral)
     if counted:
         check_count("The number of times", like, 1)
+        check_memory(32 * int(like) * int(num_draws), "Ask for fewer draws or times.")
         if getattr(model, "lags", 0) or panel:
             raise ValueError(
                 "With lags or a panel, give series in place of a number of times. Only their "
@@ -83,7 +85,8 @@ def forecast(
             if inputs is None
             else "The fit was made without inputs. Leave them out, and give a horizon."
         )
-    ahead, labels = future_of(past, horizon, inputs)
+    sizes = group_of(fit, "states").sizes
+    ahead, labels = future_of(past, horizon, inputs, sizes["chain"] * sizes["draw"])
     made = _warned(Scenario(model, past, ahead, labels).from_fit(key, fit, "continue"))
     groups = {"states": made["states"], "predictions": made["y"]}
     return tree(groups | {"observed_data": group_of(fit, "observed_data")}, {})

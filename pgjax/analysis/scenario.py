@@ -18,8 +18,8 @@ from pgjax.frontends.labels import Labels
 from pgjax.frontends.reading import Observed
 from pgjax.frontends.state_space import StateSpaceModel
 from pgjax.inference import datasets
+from pgjax.inference.memory import check_memory
 from pgjax.inference.starts import parameter_draws
-from pgjax.inference.store import check_memory
 from pgjax.kernels.options import check_key
 from pgjax.numerics import trees
 from pgjax.numerics.fingerprints import double_precision
@@ -53,8 +53,8 @@ class Scenario:
         self._parameters, self._state, self._y, self._has_factors = shapes
 
     def from_prior(self, key: Array, theta: Mapping[str, Any], count: int) -> dict[str, Any]:
-        each = {"chain": np.arange(1), "draw": np.arange(count)}
-        return self._labelled(self.prior_draws(key, theta, count), each)
+        made = self.prior_draws(key, theta, count)
+        return self._labelled(made, {"chain": np.arange(1), "draw": np.arange(count)})
 
     def prior_draws(self, key: Array, theta: Mapping[str, Any], count: int) -> Generated:
         for name, value in theta.items():
@@ -69,7 +69,9 @@ class Scenario:
                 "The prior has observed sites or factors, so it cannot be drawn from. Use a prior "
                 "without them, or give every parameter in `theta`."
             )
-        thetas = {name: np.stack([value] * count) for name, value in theta.items()}
+        thetas = {
+            name: np.broadcast_to(value, (count, *np.shape(value))) for name, value in theta.items()
+        }
         return self._run(key, "start", count, thetas, None)
 
     def from_fit(self, key: Array, fit: xr.DataTree, mode: Mode) -> dict[str, Any]:
@@ -100,7 +102,9 @@ class Scenario:
         check_key(key)
         model, schedule = self._model, self.schedule
         width = sum(leaf.size for leaf in jax.tree.leaves((self._state, self._y)))
-        check_memory(32 * count * self.labels.cells * width, "Ask for fewer draws or times.")
+        for on_device in False, True:
+            needed = 32 * int(count) * self.labels.cells * width
+            check_memory(needed, "Ask for fewer draws or times.", on_device=on_device)
         with double_precision():
             reading = generation.reading(model, schedule)
             beyond = np.flatnonzero(

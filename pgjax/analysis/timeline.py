@@ -19,6 +19,7 @@ from pgjax.frontends.reading import Observed, like, read_with_zones
 from pgjax.frontends.spelling import as_times
 from pgjax.frontends.tables import familiar
 from pgjax.inference import datasets
+from pgjax.inference.memory import check_memory
 from pgjax.kernels.options import check_count
 from pgjax.numerics import trees
 from pgjax.numerics.trees import Tree
@@ -73,7 +74,7 @@ def _read_inputs(inputs: Any, labels: Labels) -> tuple[Tree, Labels]:
     return rows, own
 
 
-def future_of(past: Observed, horizon: Any, inputs: Any) -> tuple[Tree, Labels]:
+def future_of(past: Observed, horizon: Any, inputs: Any, num_draws: int = 1) -> tuple[Tree, Labels]:
     """The future inputs as arrays, and the future times."""
     labels, rows = past.labels, None
     given: list[Any] = [None] * len(labels.times)
@@ -85,7 +86,9 @@ def future_of(past: Observed, horizon: Any, inputs: Any) -> tuple[Tree, Labels]:
     elif horizon is None:
         raise ValueError("Give a horizon: a number of steps, or the future times.")
     pairs = zip(labels.times, given, strict=True)
-    return rows, replace(labels, times=[_ahead(own, labels.clock, horizon, t) for own, t in pairs])
+    return rows, replace(
+        labels, times=[_ahead(own, labels.clock, horizon, t, num_draws) for own, t in pairs]
+    )
 
 
 def _check_not_repeated(past: Observed, rows: Tree, own: Labels) -> None:
@@ -109,7 +112,9 @@ def _is_plain(times: pd.Index, start: int = 0) -> bool:
     return times.equals(pd.RangeIndex(start, start + len(times)))
 
 
-def _ahead(own: pd.Index, clock: Clock, horizon: Any, given: pd.Index | None) -> pd.Index:
+def _ahead(
+    own: pd.Index, clock: Clock, horizon: Any, given: pd.Index | None, num_draws: int
+) -> pd.Index:
     """The times after `own`, from the `horizon` and the index of the inputs, which must agree."""
     times = None
     if given is not None:
@@ -117,10 +122,11 @@ def _ahead(own: pd.Index, clock: Clock, horizon: Any, given: pd.Index | None) ->
         times = None if numbered else _placed(own, clock, given, "inputs")
     count: Any = len(given) if horizon is None and given is not None else horizon
     stated = None
-    if not isinstance(count, numbers.Number):
+    if not issubclass(type(count), numbers.Number):
         stated = _placed(own, clock, _horizon_times(own, horizon), "The horizon")
         count = len(stated)
     check_count("horizon", count, 1)
+    check_memory(32.0 * num_draws * count, "Give a shorter horizon.")
     if given is not None and len(given) != count:
         raise ValueError(
             f"The horizon is {count} steps, but inputs has {len(given)} rows. Give one row for "

@@ -65,7 +65,8 @@ def advance(
     everywhere = mesh and jax.NamedSharding(mesh, jax.P())
     key, model, tuning = jax.device_put((key, model, run.tuning), everywhere)
 
-    def chunk(job: tuple[np.ndarray, Chain], span: range) -> tuple[Tree, Batch]:
+    def chunk(job: tuple[np.ndarray, Chain], start: int) -> tuple[Tree, Batch]:
+        span = range(start, min(start + stride, end))
         schedule = np.array([span.start, len(span), thinning, adapt], np.int32)
         made = _chunk(key, job[0], model, tuning, job[1], schedule, plan, rows, mesh)
         chains, batch = jax.tree.map(np.asarray, made)
@@ -73,15 +74,15 @@ def advance(
         draws, evidence = jax.tree.map(lambda a: a[:filled].swapaxes(0, 1), batch[:2])
         return (job[0], chains), batch._replace(draws=draws, evidence=evidence if adapt else None)
 
-    iterations, stride = range(run.iteration, run.iteration + count), kept * thinning
-    spans = [iterations[start : start + stride] for start in range(0, count, stride)]
+    stride, end = kept * thinning, run.iteration + count
+    starts = range(run.iteration, end, stride)
     jobs = [(ids, trees.on_host(run.chains, ids)) for ids in groups]
-    for span, results in zip(spans, spread.in_rounds(chunk, jobs, spans, range(0)), strict=True):
+    for start, results in zip(starts, spread.in_rounds(chunk, jobs, starts, end), strict=True):
         joined = jax.tree.map(lambda *parts: np.concatenate(parts)[: len(own)], *results)
         (_, chains), batch = trees.on_host(
             joined if alone else spread.from_all_hosts(joined), slice(num_chains)
         )
-        yield run._replace(chains=chains, iteration=span.stop), batch
+        yield run._replace(chains=chains, iteration=min(start + stride, end)), batch
 
 
 def _group_size(plan: Plan, num_chains: int) -> int:

@@ -1,7 +1,6 @@
 """Whether 32-bit floats are enough for a model and its data, and running in 64 when not."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -14,7 +13,8 @@ from pgjax.engine.chunks import Run
 from pgjax.engine.diagnosis import SamplingError
 from pgjax.engine.plan import Chain
 from pgjax.engine.spread import from_all_hosts
-from pgjax.numerics import jaxprs, trees
+from pgjax.numerics import trees
+from pgjax.numerics.fingerprints import double_precision
 from pgjax.numerics.trees import Tree
 from pgjax.targets.feynman_kac import Theta
 from pgjax.targets.model import ModelTarget
@@ -32,15 +32,14 @@ def warmed_up(
     needs_double: bool,
 ) -> Iterator[tuple[ModelTarget, Run]]:
     """Warm up in 32 bits, which are faster, and again in 64 if those turn out not to be enough."""
-    model = build()
-    if jax.config.read("jax_enable_x64"):
+    if not (needs_double or jax.config.read("jax_enable_x64")):
+        model = build()
+        if run := _in_single_precision(model, warm_up(model)):
+            yield model, run
+            return
+    with double_precision():
+        model = build()
         yield model, [*warm_up(model)][-1]
-    elif not needs_double and (run := _in_single_precision(model, warm_up(model))):
-        yield model, run
-    else:
-        with double_precision(partial(one_step, model)):
-            model = build()
-            yield model, [*warm_up(model)][-1]
 
 
 def _in_single_precision(model: ModelTarget, windows: Iterator[Run]) -> Run | None:
@@ -124,39 +123,3 @@ def _terms(
         return jnp.append(own, model.log_prior(theta))
 
     return jnp.stack(jax.vmap(lambda s: jax.jvp(partial(terms, s), (0.0,), (1.0,)))(states))
-
-
-@contextlib.contextmanager
-def double_precision(work: Callable[[], Tree]) -> Iterator[None]:
-    """Scoped 64-bit mode, for the model whose functions `work` calls.
-
-    While any compiled function holds a NumPy array, JAX reuses its conversion in either precision,
-    and then fails to compile. If the model closes over one, the caches are emptied on both sides.
-    """
-    forget = not jax.config.read("jax_enable_x64") and _closes_over_numpy(work)
-
-    def switch() -> None:
-        if forget:
-            jax.clear_caches()
-            gc.collect()
-
-    switch()
-    try:
-        with jax.enable_x64(True):
-            yield
-    finally:
-        switch()
-
-
-def _closes_over_numpy(work: Callable[[], Tree]) -> bool:
-    """Whether two traces share a NumPy constant."""
-    first, second = (jaxprs.trace(work).constants.values() for _ in range(2))
-    return any(isinstance(a, np.ndarray) and a is b for a in first for b in second)
-
-
-def one_step(model: ModelTarget) -> Tree:
-    """Calls each of the model's functions, and is meant for tracing."""
-    theta = jax.tree.map(jnp.zeros_like, model.layout.blank_theta())
-    steps = model.at(theta)
-    step = steps.start, trees.take(steps.rows, 0), trees.zeros(model.layout.draw)
-    return model.log_prior(theta), steps.log_potential(*step)

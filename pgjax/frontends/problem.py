@@ -19,7 +19,7 @@ from pgjax.frontends.reading import Observed
 from pgjax.frontends.scan_model import scan_target
 from pgjax.frontends.state_space import StateSpaceModel
 from pgjax.numerics import trees
-from pgjax.numerics.fingerprints import double_precision
+from pgjax.numerics.fingerprints import double_precision, precision_scope
 from pgjax.numerics.trees import Tree
 from pgjax.targets.identity import LargeIntegers
 from pgjax.targets.model import ModelTarget
@@ -38,7 +38,8 @@ class Problem(NamedTuple):
 def pose(
     model: Model, y: Any, inputs: Any = None, panel: bool = False, *, reduce: bool = True
 ) -> Problem:
-    """To `reduce` takes noiseless coordinates out of the draws, and needs concrete data."""
+    """To `reduce` takes noiseless coordinates out of the draws; it needs concrete data, and may
+    choose 64 bits."""
     if not isinstance(panel, bool | np.bool_):
         raise TypeError(f"panel must be True or False, not {panel!r}.")
     if not (isinstance(model, StateSpaceModel) or callable(model)):
@@ -56,14 +57,16 @@ def pose(
     try:
         return posed()
     except LargeIntegers:
+        if not reduce:
+            raise
         with double_precision():
             return posed()._replace(needs_double=True)
 
 
 def _once(build: Callable[[], ModelTarget]) -> Callable[[], ModelTarget]:
-    """For each precision: reading the model takes a trace."""
-    cached = cache(lambda precision: build())
-    return lambda: cached(jnp.result_type(float))
+    """Reading the model takes a trace. Only a scope of 64 bits needs one of its own."""
+    cached = cache(lambda _: build())
+    return lambda: cached(precision_scope())
 
 
 def _with_scan(model: Callable[..., Any], observed: Observed) -> Problem:

@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 import numpy as np
 
@@ -173,6 +172,8 @@ class Checkpoint:
         if _STATE not in names and (others := names - {_LOCK, _STATE + archive.PARTIAL}):
             raise self._refusal(f"holds {min(others)} but no {_STATE}")
         self._folder.mkdir(parents=True, exist_ok=True)
+        import filelock  # only a run with a checkpoint needs it
+
         lock = filelock.FileLock(self._folder / _LOCK)
         try:
             lock.acquire(blocking=False)

@@ -28,6 +28,7 @@ from pgjax.inference.summary import print_summary
 from pgjax.kernels.gibbs import Update
 from pgjax.kernels.options import check_count, check_key
 from pgjax.numerics import trees
+from pgjax.numerics.fingerprints import double_precision
 from pgjax.targets.model import ModelTarget
 
 _WARMUP, _WARMUP_FROM_A_FIT = 1000, 300
@@ -102,15 +103,16 @@ def sample(
     counts = map(int, (num_chains, num_samples // thinning, thinning, path_spacing(keep_paths)))
     keep, problem = Keep(*counts), pose(model, y, inputs, panel)
     progress = progress and jax.process_index() == 0
-    double, first = problem.needs_double, problem.build()
-    check_room(first, problem.labels, keep, 8 if double or jax.config.read("jax_enable_x64") else 4)
-    check_particles(first, options.num_particles, keep.num_chains)
+    with double_precision() if (double := problem.needs_double) else contextlib.nullcontext():
+        first = problem.build()
+        check_room(first, problem.labels, keep, 8 if jax.config.read("jax_enable_x64") else 4)
+        check_particles(first, options.num_particles, keep.num_chains)
+        given = starting_values(init, first.layout, num_chains)
     if int(length) + int(num_samples) > _MOST_ITERATIONS:
         raise ValueError(
             f"num_warmup and num_samples pass the limit of {_MOST_ITERATIONS:,} iterations in all. "
             "Lower them, or run more chains."
         )
-    given = starting_values(init, first.layout, num_chains)
     saved = None
     if checkpoint is not None:
         saved = Checkpoint(checkpoint, _identity(key, problem, options, keep, num_warmup, given))
@@ -124,8 +126,9 @@ def sample(
         def warm_up(target: ModelTarget) -> Iterator[Run]:
             bar.reset()
             bar.set_description("warm-up")
-            warmup = Warmup(key, target, options, int(length), may_end_early=num_warmup is None)
-            return stages(warmup, target, update, given, keep, saved, bar.update)
+            own = options.reading(target)
+            warmup = Warmup(key, target, own, int(length), may_end_early=num_warmup is None)
+            return stages(warmup, target, own.update, given, keep, saved, bar.update)
 
         with warmed_up(problem.build, warm_up, double) as (target, run):
             bar.reset(total=keep.num_draws * keep.thinning)

@@ -11,12 +11,20 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Literal, jaxprs_in_params
 
 _digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # of inner calls
-_traces: ContextVar[list[Any]] = ContextVar("traces")  # made in scoped 64-bit mode
+
+
+class _Scope:
+    def __init__(self) -> None:
+        self.traces: list[Any] = []  # while one lives, later traces share its conversions
+
+
+_scope: ContextVar[_Scope | None] = ContextVar("scope", default=None)
 
 
 def fingerprint(function: Callable[..., Any], *args: Any) -> str:
@@ -29,14 +37,22 @@ def fingerprint(function: Callable[..., Any], *args: Any) -> str:
 @contextlib.contextmanager
 def double_precision() -> Iterator[None]:
     """Scoped 64-bit mode, which leaves no 64-bit conversions of a model's arrays behind."""
-    token = _traces.set(traces := [])
+    if jax.config.read("jax_enable_x64"):
+        yield
+        return
+    token = _scope.set(scope := _Scope())
     try:
         with jax.enable_x64(True):
             yield
     finally:
-        _traces.reset(token)
-        for closed in traces:
+        _scope.reset(token)
+        for closed in scope.traces:
             _forget_conversions(closed)
+
+
+def precision_scope() -> Any:
+    """Equal as long as the precision, and any `double_precision` around this, are the same."""
+    return jax.config.read("jax_enable_x64"), _scope.get()
 
 
 def largest_integer(function: Callable[..., Any], *args: Any) -> int:
@@ -56,7 +72,8 @@ def _trace(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, An
 
     if _forget_conversions((found := trace())[0]):
         found = trace()
-        _traces.get([]).append(found[0])  # while it lives, later traces share its conversions
+        if scope := _scope.get():
+            scope.traces.append(found[0])
     return found
 
 
@@ -110,7 +127,7 @@ def _plain(params: Any) -> Iterator[Any]:
 def _of_value(value: Any) -> Any:
     if isinstance(value, Tracer):
         return id(value)
-    if jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
+    if jnp.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     return _hashed(np.asarray(value).tobytes())
 

@@ -116,9 +116,9 @@ def two_hosts(code):
 
 def test_two_hosts_resume_after_one_is_killed(tmp_path):
     call = f"sample(checkpoint={str(tmp_path)!r}, num_samples={{}})"
-    hosts = two_hosts(call.format(10**6))
+    hosts, state = two_hosts(call.format(10**6)), tmp_path / "state.npz"
     try:
-        while not list(tmp_path.glob("draws-*.npz"))[1:] and hosts[0].poll() is None:
+        while not (state.exists() and archive.read(state)["draws"]) and hosts[0].poll() is None:
             time.sleep(0.05)
         hosts[1].kill()
         assert hosts[0].wait(120) != 0 and hosts[1].wait() == -signal.SIGKILL

@@ -119,6 +119,19 @@ def under_a_cap():
     epidemic = pgjax.models.sir(1_400_000_000, 1000, beta=0.5, gamma=0.2, rho=0.8)
     fit = sample(model=epidemic, y=[1050, 1300, 1600, 2000], **sample_counts)
     assert (fit.states["S"] + fit.states["I"] <= 1_400_000_000).all()
+    epidemic = pgjax.models.sir(8_000_000_000, 1000, beta=0.5, gamma=0.2, rho=0.8)
+    world = sample(model=epidemic, y=[1050, 1300, 1600, 2000], **sample_counts)
+    np.testing.assert_array_equal(
+        world.states["S"][..., 0] + world.states["cases"][..., 0], 7_999_999_000
+    )
+    for call in (
+        lambda key: pgjax.simulate(key, models.DRIFT, 10**12),
+        lambda key: pgjax.simulate(key, models.DRIFT, [0.0], theta={"drift": 0}, num_draws=10**11),
+        lambda key: pgjax.forecast(key, epidemic, world, 10**11),
+        lambda key: pgjax.particle_filter(key, epidemic, [1050], {}, num_particles=10**9),
+    ):
+        with pytest.raises(MemoryError, match="would take"):
+            call(jax.random.key(0))
     wide = pgjax.StateSpaceModel(
         prior={},
         initial=lambda p, u: dist.Binomial(10**9, np.full(10**5, 0.5)),
