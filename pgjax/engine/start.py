@@ -14,6 +14,7 @@ from pgjax.engine.diagnosis import SamplingError, check_probabilities, likely_ca
 from pgjax.kernels.gibbs import filtered
 from pgjax.kernels.state import PGState, Status
 from pgjax.laws.coordinates import gaussian_form, natural_chart, support_chart
+from pgjax.laws.draws import DirectSampler
 from pgjax.laws.validity import Law
 from pgjax.numerics import trees
 from pgjax.numerics.noise import Source
@@ -86,7 +87,7 @@ def _attempt(
 
     def choose(name: str, law: Law) -> Array:
         if layout.parameters[name].discrete:
-            value = law.sample(jax.random.fold_in(key, next(sites)))
+            value = DirectSampler(Source(jax.random.fold_in(key, next(sites))))(law)
         else:
             centre, scale = _bulk(law)
             scales.append(scale)
@@ -116,7 +117,7 @@ def _bulk(law: Law) -> tuple[Array, Array]:
         natural = natural_chart(law).transform
         centre, scale = jax.jvp(lambda v: chart.coordinates(natural(v)), *point)
     else:
-        with contextlib.suppress(NotImplementedError):
+        with contextlib.suppress(NotImplementedError, ArithmeticError):
             centre = centre + chart.coordinates(law.mean)
     # On a log or logit scale, a spread of 2 already covers orders of magnitude.
     scale = jnp.abs(scale) if chart.is_identity else jnp.minimum(jnp.abs(scale), 2)

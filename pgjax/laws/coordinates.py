@@ -10,7 +10,8 @@ from jax import Array
 from numpyro.distributions import constraints, transforms
 
 from pgjax.laws.density import standardise
-from pgjax.laws.validity import Law, core
+from pgjax.laws.supports import has_atoms, hull, unwrapped
+from pgjax.laws.validity import Law, core, is_narrowed
 
 _ONE_TO_ONE = (
     transforms.AffineTransform,
@@ -49,7 +50,20 @@ class Chart(NamedTuple):
 
 
 def support_chart(law: Law) -> Chart:
-    support = core(law).support
+    """Raises NotImplementedError if the support has none, as a sphere does not."""
+    law = unwrapped(law)
+    if is_narrowed(law):
+        base = support_chart(law.base_dist).transform
+        # Every link then sums its log Jacobian over the same axes.
+        if (extra := law.base_dist.event_dim - base.codomain.event_dim) > 0:
+            base = transforms.IndependentTransform(base, extra)
+        return Chart(transforms.ComposeTransform([base, *law.transforms]))
+    return hull_chart(law)
+
+
+def hull_chart(law: Law) -> Chart:
+    """Onto a set that holds the support, and that does not move with a transform's arguments."""
+    support = hull(law)
     if support is constraints.real_vector:
         support = constraints.real
     return Chart(transforms.biject_to(support))
@@ -78,30 +92,39 @@ class GaussianForm(NamedTuple):
 def gaussian_form(law: Law) -> GaussianForm | None:
     """A Gaussian near `law` in its natural chart, or None if nothing is known of its shape."""
     law = core(law)
+    if has_atoms(law):
+        return None
     if _is_transformed(law):
         return gaussian_form(law.base_dist)
     if isinstance(law, dist.MultivariateNormal | dist.MultivariateStudentT):
         return GaussianForm(jnp.asarray(law.loc), jnp.asarray(law.scale_tril), correlated=True)
     if law.support is constraints.real and hasattr(law, "loc") and hasattr(law, "scale"):
         return GaussianForm(jnp.asarray(law.loc), jnp.asarray(law.scale))
-    if law.event_shape or constraints.is_dependent(law.support) or law.support.is_discrete:
+    if law.event_shape or constraints.is_dependent(law.support):
         return None
     chart = support_chart(law)
+    if is_narrowed(law):  # its chart is that of its base, followed by its transforms
+        return gaussian_form(law.base_dist)
+    if isinstance(law, dist.InverseGamma):  # it may have no moments
+        shape = jnp.asarray(law.concentration, float)
+        return GaussianForm(*jnp.broadcast_arrays(jnp.log(law.rate / shape), shape**-0.5))
     # Some of NumPyro's quantile functions import TensorFlow Probability.
     with contextlib.suppress(NotImplementedError, ImportError):
         if not isinstance(law, dist.Gamma | dist.Beta):
             low, centre, high = (chart.coordinates(law.icdf(q)) for q in (0.25, 0.5, 0.75))
             return GaussianForm(centre, jnp.abs(high - low) / _QUARTILE_GAP)
-    with contextlib.suppress(NotImplementedError):
+    # With plain numbers as arguments, an infinite moment is a division by zero.
+    with contextlib.suppress(NotImplementedError, ArithmeticError):
         mean, sd = jnp.broadcast_arrays(jnp.asarray(law.mean, float), jnp.sqrt(law.variance))
         centre, scale = jax.jvp(chart.coordinates, (mean,), (sd,))
-        return GaussianForm(centre, jnp.abs(scale))
+        centre = jnp.where(jnp.isfinite(centre), centre, 0.0)
+        return GaussianForm(centre, jnp.where(jnp.isfinite(scale), jnp.abs(scale), 1.0))
     return None
 
 
 def _is_transformed(law: Law) -> bool:
     return (
         type(law) in (dist.TransformedDistribution, dist.LogNormal)
-        and core(law.base_dist).support in (constraints.real, constraints.real_vector)
+        and hull(law.base_dist) in (constraints.real, constraints.real_vector)
         and all(type(transform) in _ONE_TO_ONE for transform in law.transforms)
     )

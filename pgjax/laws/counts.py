@@ -1,4 +1,4 @@
-"""Exact Poisson and binomial draws that vectorise over particles.
+"""Exact Poisson, binomial and multinomial draws that vectorise over particles.
 
 JAX's own are several times slower, and its Poisson works in 32 bits, where the acceptance test is
 mere rounding error for a rate in the millions. Small means are drawn by inversion, and large ones
@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pgjax.numerics.fusion import stored
-from pgjax.numerics.noise import Stream
+from pgjax.numerics.noise import Source, Stream
 
 _SMALL = 10.0  # a mean below this is inverted
 
@@ -61,6 +61,24 @@ def binomial(stream: Stream, total: ArrayLike, success: ArrayLike, failure: Arra
         lambda offset: successes(offset) + failures(-offset),
     )
     return jnp.where(valid, jnp.where(success <= failure, count, total.astype(int) - count), -1)
+
+
+@jax.jit
+def multinomial(key: Array, total: ArrayLike, shares: Array) -> Array:
+    """Each count is binomial among what the earlier ones left, so `total` need not be known."""
+    shares = jnp.moveaxis(shares, -1, 0)
+    later = lax.scan(lambda s, own: (s + own, s), jnp.zeros_like(shares[0]), shares, reverse=True)[
+        1
+    ]
+
+    def split(left: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        index, own, rest = row
+        both = jnp.where(own + rest == 0, 1.0, own + rest)
+        count = binomial(Source(key, index).stream(), left, own / both, rest / both)
+        return left - count, count
+
+    left = jnp.broadcast_to(jnp.asarray(total).astype(int), shares.shape[1:])
+    return jnp.moveaxis(lax.scan(split, left, (jnp.arange(len(shares)), shares, later))[1], 0, -1)
 
 
 def _draw(

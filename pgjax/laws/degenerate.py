@@ -12,8 +12,8 @@ from pgjax.laws.density import standardise
 from pgjax.laws.validity import Law, core
 from pgjax.numerics.linalg import dot
 
-# Of a coordinate's variance. It is the same in either precision, so that both agree.
-_NEGLIGIBLE = 8 * np.finfo(np.float32).eps
+# How much rounding can leave of a variance that is zero, as a share of the terms that cancelled.
+_SINGLE, _DOUBLE = 4 * float(np.finfo(np.float32).eps), 64 * float(np.finfo(np.float64).eps)
 
 
 class Pattern(NamedTuple):
@@ -33,7 +33,10 @@ def pattern_of(law: Law) -> Pattern:
     if type(core(law)) is dist.Normal:
         noisy = jnp.broadcast_to(core(law).scale, law.shape()).ravel() != 0
         return Pattern(noisy, noisy)
-    root = _root(core(law))
+    return _pattern(_root(core(law)))
+
+
+def _pattern(root: Array) -> Pattern:
     return Pattern(jnp.diagonal(root) != 0, (root != 0).any(1))
 
 
@@ -45,9 +48,14 @@ def reduced(law: Law, pattern: Pattern) -> tuple[Law, Callable[[Array], Array], 
         jnp.broadcast_to(jnp.asarray(inner.loc, float), law.shape()).ravel(),
         np.flatnonzero(free),
     )
-    now, tied = pattern_of(law), np.flatnonzero(random & ~free)
+    root, tied = None, np.flatnonzero(random & ~free)
+    if hasattr(inner, "scale_tril"):
+        # The pattern may come from 32 bits, whose rounding then stays in the model's constants.
+        square = _eliminated(_covariance(inner), np.where(free, 0.0, _SINGLE))
+        now, root = _pattern(square), _rows(square.T, kept).T
+    else:
+        now = pattern_of(law)
     holds = ~(now.free & ~free).any() & ~(now.random & ~random).any()
-    root = _rows(_root(inner).T, kept).T if hasattr(inner, "scale_tril") else None
     if root is None or not len(kept):
         scale = (
             0.0
@@ -85,16 +93,41 @@ def _rows(array: Array, indices: np.ndarray) -> Array:
 
 def _root(law: Law) -> Array:
     """A Cholesky factor with a column of zeros wherever a coordinate follows from earlier ones."""
+    covariance = _covariance(law)
+    root = _eliminated(covariance, _SINGLE)
+    given = vars(law).get("covariance_matrix", law.scale_tril)
+    if jnp.result_type(given, float) == jnp.float64:
+        # This fails for a singular matrix that was once rounded to 32 bits.
+        finer = _eliminated(covariance, _DOUBLE)
+        root = jnp.where(jnp.isfinite(finer).all(), finer, root)
+    if "covariance_matrix" in vars(law):
+        return root
+    # A factor resolves noise that its square would round away.
+    lower = jnp.tril(jnp.asarray(law.scale_tril, float))
+    least = 8 * jnp.finfo(lower.dtype).eps * jnp.abs(lower).max(1)
+    return jnp.where((jnp.diagonal(lower) > least).all(), lower, root)
+
+
+def _covariance(law: Law) -> Array:
     covariance = vars(law).get("covariance_matrix")
     if covariance is None:
         covariance = jnp.matmul(law.scale_tril, law.scale_tril.T, precision="highest")
-    covariance = jnp.asarray(covariance, float)
-    index, negligible = jnp.arange(len(covariance)), _NEGLIGIBLE * jnp.diagonal(covariance)
+    return jnp.asarray(covariance, float)
 
-    def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
-        free = ~(jnp.abs(rest[j, j]) <= negligible[j])
-        column = rest[:, j] * lax.rsqrt(jnp.where(free, rest[j, j], 1.0))
-        column = jnp.where(free & (index >= j), column, 0.0)
-        return rest - column[:, None] * column, column
 
-    return lax.scan(eliminate, covariance, index, unroll=len(index) <= 4)[1].T
+def _eliminated(covariance: Array, rounding: Any) -> Array:
+    """The factor in which a pivot within `rounding` of zero is zero; NaN if one is negative."""
+    index, variances = jnp.arange(len(covariance)), jnp.diagonal(covariance)
+
+    def eliminate(state: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[Any, Array]:
+        # Row j of `residuals` combines the coordinates into what the earlier ones leave of j.
+        (rest, residuals), (j, share) = state, row
+        free = ~(jnp.abs(rest[j, j]) <= share * (residuals[j] ** 2 * variances).sum())
+        inverse = lax.rsqrt(jnp.where(free, rest[j, j], 1.0))
+        column = jnp.where(free & (index >= j), rest[:, j] * inverse, 0.0)
+        residuals -= (column * inverse)[:, None] * residuals[j]
+        return (rest - column[:, None] * column, residuals), column
+
+    start = covariance, jnp.eye(len(index), dtype=covariance.dtype)
+    rows = index, jnp.broadcast_to(jnp.asarray(rounding, covariance.dtype), index.shape)
+    return lax.scan(eliminate, start, rows, unroll=len(index) <= 4)[1].T

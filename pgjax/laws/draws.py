@@ -2,35 +2,31 @@
 
 import copy
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax import Array
+from jax import Array, lax
 
 from pgjax.laws import counts
-from pgjax.laws.validity import Law, argument_is_valid, arguments, core
+from pgjax.laws.density import log_density
+from pgjax.laws.supports import unwrapped
+from pgjax.laws.validity import (
+    Law,
+    argument_is_valid,
+    arguments,
+    components,
+    core,
+    has_valid_arguments,
+    is_discrete,
+)
 from pgjax.numerics import linalg, trees
 from pgjax.numerics.categorical import cumulate
 from pgjax.numerics.noise import Source, Stream
 
-_BY_QUANTILE = (
-    dist.Uniform,
-    dist.Exponential,
-    dist.Laplace,
-    dist.Cauchy,
-    dist.Logistic,
-    dist.Gumbel,
-    dist.HalfNormal,
-    dist.HalfCauchy,
-)
-_GAMMA_MIXTURES = (
-    dist.GammaPoisson,
-    dist.NegativeBinomial2,
-    dist.NegativeBinomialProbs,
-    dist.NegativeBinomialLogits,
-)
+Shape = tuple[int, ...]
 
 
 class Outcome(dist.Distribution):
@@ -74,50 +70,21 @@ class Sampler:
 
     def __init__(self, noise: Noise | None = None) -> None:
         self._noise, self._keys_used = noise, 0
-        self._normal: Any = trees.Cursor(noise and noise.normal)
-        self._uniform: Any = trees.Cursor(noise and noise.uniform)
+        self.normal: Any = trees.Cursor(noise and noise.normal)
+        self.uniform: Any = trees.Cursor(noise and noise.uniform)
 
     @property
     def demand(self) -> Demand:
-        return Demand(self._normal.used, self._uniform.used, self._keys_used)
+        return Demand(self.normal.used, self.uniform.used, self._keys_used)
 
-    def __call__(self, law: Law) -> Array:
-        return self._draw(core(law), law.shape())
+    def __call__(self, law: Law, shape: Shape | None = None) -> Array:
+        """A draw of this `shape`, to which that of `law` broadcasts."""
+        shape, law = law.shape() if shape is None else shape, unwrapped(law)
+        draw = FAST.get(type(law)) or _NEEDED.get(type(law), _by_numpyro)
+        with linalg.full_precision():
+            return draw(self, law, shape)
 
-    def _draw(self, law: Law, shape: tuple[int, ...]) -> Array:
-        kind = type(law)
-        if kind is dist.Normal:
-            return law.loc + law.scale * self._normal(shape)
-        if kind is dist.MultivariateNormal:
-            colour = jnp.vectorize(linalg.dot, signature="(n,n),(n)->(n)")
-            return law.loc + colour(jnp.tril(law.scale_tril), self._normal(shape))
-        if kind in (dist.Delta, Outcome):
-            return jnp.broadcast_to(law.v, shape)
-        if kind in (dist.BernoulliProbs, dist.BernoulliLogits):
-            return (self._uniform(shape) < law.probs).astype(int)
-        if kind in (dist.CategoricalProbs, dist.CategoricalLogits):
-            return _category(jnp.asarray(law.probs, float), self._uniform(shape))
-        if kind in _BY_QUANTILE:
-            return law.icdf(self._uniform(shape))
-        if kind in (dist.TransformedDistribution, dist.LogNormal):
-            batch = shape[: len(shape) - law.event_dim]
-            value = self._draw(core(law.base_dist), batch + law.base_dist.event_shape)
-            for transform in law.transforms:
-                value = transform(value)
-            return value
-        if kind is dist.Poisson:
-            return counts.poisson(self._stream(), jnp.broadcast_to(law.rate, shape))
-        if kind in (dist.BinomialProbs, dist.BinomialLogits):
-            chance = jnp.broadcast_to(jnp.asarray(law.probs, float), shape)
-            failure = 1 - chance if kind is dist.BinomialProbs else jax.nn.sigmoid(-law.logits)
-            return counts.binomial(self._stream(), law.total_count, chance, failure)
-        if kind in _GAMMA_MIXTURES:
-            rate = self._draw(dist.Gamma(law.concentration, law.rate, validate_args=False), shape)
-            return counts.poisson(self._stream(), rate)
-        batch = shape[: len(shape) - law.event_dim]
-        return _with_valid_arguments(law).expand(batch).sample(self.key())
-
-    def _stream(self) -> Stream:
+    def stream(self) -> Stream:
         return Source(self.key()).stream()
 
     def key(self) -> Array:
@@ -131,9 +98,9 @@ class DirectSampler(Sampler):
     """Takes its noise from a source as it goes."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._normal, self._uniform = source, source.normal, source.uniform
+        self._source, self.normal, self.uniform = source, source.normal, source.uniform
 
-    def _stream(self) -> Stream:
+    def stream(self) -> Stream:
         return self._source.stream()
 
     def key(self) -> Array:
@@ -144,12 +111,51 @@ def placeholder(law: Law) -> Array:
     """A traced value of the shape and dtype of a draw."""
     if hasattr(core(law), "v"):
         return jnp.zeros(law.shape(), jnp.result_type(core(law).v))
-    return jnp.zeros(
-        law.shape(), int if getattr(core(law).support, "is_discrete", False) else float
-    )
+    return jnp.zeros(law.shape(), int if is_discrete(law) else float)
 
 
-def _category(probabilities: Array, uniform: Array) -> Array:
+def _batch(law: Law, shape: Shape) -> Shape:
+    return shape[: len(shape) - law.event_dim]
+
+
+def _by_numpyro(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    value = _with_valid_arguments(law).expand(_batch(law, shape)).sample(sampler.key())
+    if is_discrete(law) and jnp.issubdtype(value.dtype, jnp.floating):
+        # A count that overflows becomes -1, which is in no support.
+        return jnp.where(value < float(jnp.iinfo(jnp.result_type(int)).max), value, -1).astype(int)
+    return value
+
+
+def _with_valid_arguments(law: Law) -> Law:
+    """Invalid arguments can stall a rejection sampler; the particle gets zero weight anyway."""
+    safe = copy.copy(law)
+    for name, value in arguments(law).items():
+        if name in vars(law):
+            feasible = law.arg_constraints[name].feasible_like(value)
+            kept = trees.select(argument_is_valid(law, name, value), value, feasible)
+            setattr(safe, name, kept.astype(value.dtype))
+    return safe
+
+
+def _normal(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    return law.loc + law.scale * sampler.normal(shape)
+
+
+def _multivariate_normal(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    colour = jnp.vectorize(linalg.dot, signature="(n,n),(n)->(n)")
+    return law.loc + colour(jnp.tril(law.scale_tril), sampler.normal(shape))
+
+
+def _by_quantile(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    return law.icdf(sampler.uniform(shape))
+
+
+def _bernoulli(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    return (sampler.uniform(shape) < law.probs).astype(int)
+
+
+def _categorical(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    probabilities, uniform = jnp.asarray(law.probs, float), sampler.uniform(shape)
     if probabilities.shape[-1] > 16:
         add = jnp.vectorize(cumulate, signature="(n)->(n)")
         totals = add(probabilities)
@@ -159,12 +165,137 @@ def _category(probabilities: Array, uniform: Array) -> Array:
     return sum((total < level for total in running[:-1]), jnp.zeros(level.shape, int))
 
 
-def _with_valid_arguments(law: Law) -> Law:
-    """Invalid arguments can stall a rejection sampler; the particle gets zero weight anyway."""
-    law = copy.copy(law)
-    for name, value in arguments(law).items():
-        if name in vars(law):
-            feasible = law.arg_constraints[name].feasible_like(value)
-            safe = trees.select(argument_is_valid(law, name, value), value, feasible)
-            setattr(law, name, safe.astype(value.dtype))
-    return law
+def _point_mass(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    return jnp.broadcast_to(law.v, shape)
+
+
+def _transformed(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    value = sampler(law.base_dist, _batch(law, shape) + law.base_dist.event_shape).astype(float)
+    for transform in law.transforms:
+        value = transform(value)
+    return value
+
+
+def _poisson(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    return counts.poisson(sampler.stream(), jnp.broadcast_to(law.rate, shape))
+
+
+def _binomial(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    chance = jnp.broadcast_to(jnp.asarray(law.probs, float), shape)
+    failure = 1 - chance if type(law) is dist.BinomialProbs else jax.nn.sigmoid(-law.logits)
+    return counts.binomial(sampler.stream(), law.total_count, chance, failure)
+
+
+def _gamma_poisson(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    rate = sampler(dist.Gamma(law.concentration, 1.0, validate_args=False), shape) / law.rate
+    return counts.poisson(sampler.stream(), jnp.where(law.concentration == 0, 0.0, rate))
+
+
+def _shares(sampler: Sampler, concentration: Any, shape: Shape) -> Array:
+    """A Dirichlet draw up to a factor, with exactly nothing where the concentration is zero."""
+    positive = (concentration > 0) & jnp.isfinite(concentration)
+    logs = jax.random.loggamma(sampler.key(), jnp.where(positive, concentration, 1.0), shape)
+    return jax.nn.softmax(logs, where=jnp.broadcast_to(positive, shape))
+
+
+def _multinomial(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    shares = jnp.broadcast_to(jnp.asarray(law.probs, float), shape)
+    return counts.multinomial(sampler.key(), law.total_count, shares)
+
+
+def _dirichlet_multinomial(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    shares = _shares(sampler, law.concentration, shape)
+    return counts.multinomial(sampler.key(), law.total_count, shares)
+
+
+def _beta_binomial(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    both = jnp.stack(jnp.broadcast_arrays(law.concentration1, law.concentration0), -1)
+    chances = jnp.unstack(_shares(sampler, both, (*shape, 2)), axis=-1)
+    return counts.binomial(sampler.stream(), law.total_count, *chances)
+
+
+def _zero_inflated(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    return jnp.where(sampler.uniform(shape) < law.gate, 0, sampler(law.base_dist, shape))
+
+
+def _hurdle(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    """Draws again until the count is positive. If it never can be, it is -1: in no support."""
+    if not is_discrete(law):
+        return _zero_inflated(sampler, law, shape)
+    key, passes = sampler.key(), sampler.uniform(shape) >= law.gate
+    at_zero = log_density(law.base_dist, jnp.zeros(shape, int))
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        number, value = state
+        fresh = DirectSampler(Source(key, number))(law.base_dist, shape)
+        return number + 1, jnp.where(value == 0, fresh, value)
+
+    first = jnp.where((at_zero < 0) & has_valid_arguments(law), 0, -1)
+    value = lax.while_loop(lambda s: (passes & (s[1] == 0)).any(), attempt, (jnp.int32(0), first))
+    return jnp.where(passes, value[1], 0)
+
+
+def _mixture(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    batch = _batch(law, shape)
+    if isinstance(law, dist.MixtureSameFamily):
+        each = sampler(law.component_distribution, (*batch, law.mixture_size, *law.event_shape))
+    else:
+        each = jnp.stack([sampler(part, shape) for part in components(law)], len(batch))
+    chosen = sampler(law.mixing_distribution, batch)[..., None] == jnp.arange(law.mixture_size)
+    return trees.select(chosen, each, 0).sum(len(batch))
+
+
+def _uncensored(sampler: Sampler, law: Law, shape: Shape) -> Array:
+    """The value itself, before censoring; as an interval, it is both ends."""
+    value = sampler(law.base_dist, _batch(law, shape))
+    return jnp.stack([value, value], -1) if law.event_dim else value
+
+
+# Exact types only: a subclass may have draws of its own.
+_Draws = dict[type, Callable[[Sampler, Law, Shape], Array]]
+# Here for speed alone: without its entry, a family is drawn by NumPyro.
+FAST: _Draws = {
+    dist.Normal: _normal,
+    dist.MultivariateNormal: _multivariate_normal,
+    dist.LogNormal: _transformed,
+    dist.BernoulliProbs: _bernoulli,
+    dist.BernoulliLogits: _bernoulli,
+    dist.CategoricalProbs: _categorical,
+    dist.CategoricalLogits: _categorical,
+    dist.BinomialProbs: _binomial,
+    dist.BinomialLogits: _binomial,
+    dist.Uniform: _by_quantile,
+    dist.Exponential: _by_quantile,
+    dist.Laplace: _by_quantile,
+    dist.Cauchy: _by_quantile,
+    dist.Logistic: _by_quantile,
+    dist.Gumbel: _by_quantile,
+    dist.HalfNormal: _by_quantile,
+    dist.HalfCauchy: _by_quantile,
+}
+# NumPyro's draws fail for these at a boundary, a large rate or a traced total, or do so for a part.
+_NEEDED: _Draws = {
+    dist.Delta: _point_mass,
+    Outcome: _point_mass,
+    dist.Poisson: _poisson,
+    dist.GammaPoisson: _gamma_poisson,
+    dist.NegativeBinomial2: _gamma_poisson,
+    dist.NegativeBinomialProbs: _gamma_poisson,
+    dist.NegativeBinomialLogits: _gamma_poisson,
+    dist.BetaBinomial: _beta_binomial,
+    dist.MultinomialProbs: _multinomial,
+    dist.MultinomialLogits: _multinomial,
+    dist.DirichletMultinomial: _dirichlet_multinomial,
+    dist.ZeroInflatedPoisson: _zero_inflated,
+    dist.ZeroInflatedProbs: _zero_inflated,
+    dist.ZeroInflatedLogits: _zero_inflated,
+    dist.HurdlePoisson: _hurdle,
+    dist.HurdleProbs: _hurdle,
+    dist.HurdleLogits: _hurdle,
+    dist.MixtureSameFamily: _mixture,
+    dist.MixtureGeneral: _mixture,
+    dist.TransformedDistribution: _transformed,
+    dist.LeftCensoredDistribution: _uncensored,
+    dist.RightCensoredDistribution: _uncensored,
+    dist.IntervalCensoredDistribution: _uncensored,
+}

@@ -1,8 +1,10 @@
 """Drawing indices from weights by inverting their cumulative sum."""
 
 import functools
+import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,6 +14,7 @@ from pgjax.numerics.trees import take
 
 _COLUMNS = 32
 _COMPARISONS = 32  # Comparing with this many thresholds is faster than five table look-ups.
+_LONGEST_RUN = 8192  # of 32-bit weights added one by one, each to a larger total that rounds it
 
 
 class Weights(NamedTuple):
@@ -69,7 +72,15 @@ def cumulate(weights: Array) -> Array:
             unroll=4 if len(weights) > 32 else 1,
         )[1]
 
-    return one_kernel(running_total, weights)
+    size = len(weights)
+    if size <= _LONGEST_RUN or weights.dtype != jnp.float32:
+        return one_kernel(running_total, weights)
+    # Each block starts exactly where the last one ended, since both are the same rounded sum.
+    width = math.isqrt(size) | 1
+    blocks = jnp.pad(weights, (0, -size % width)).reshape(-1, width)
+    within = stored(jax.vmap(functools.partial(one_kernel, running_total))(blocks))
+    starts = jnp.pad(one_kernel(running_total, within[:-1, -1]), (1, 0))
+    return (starts[:, None] + within).ravel()[:size]
 
 
 def search(cumulative: Array, uniform: Array) -> Array:

@@ -1,11 +1,18 @@
 """Matrix routines for use inside loops: small sizes are written out, as library calls cost more."""
 
+from contextlib import AbstractContextManager
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 _WRITTEN_OUT = 4
+
+
+def full_precision() -> AbstractContextManager[None]:
+    """A GPU's default rounds a matrix product to ten bits in some batch shapes but not others."""
+    return jax.default_matmul_precision("highest")
 
 
 def dot(a: Array, b: Array) -> Array:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pgjax.laws.coordinates import natural_chart, support_chart
+from pgjax.laws.coordinates import hull_chart, natural_chart
 from pgjax.laws.draws import placeholder
 from pgjax.laws.validity import Law
 from pgjax.numerics import jaxprs, trees
@@ -21,7 +21,7 @@ class Charts:
         row, carried = trees.take(steps.rows, 0), steps.later.stage.carried
         sites = steps.visit(steps.later, steps.start, row, lambda _, law: placeholder(law)).sites
         self._carry_charts = {
-            leaf: support_chart(sites.latent[carried[leaf]].law) if leaf in carried else None
+            leaf: hull_chart(sites.latent[carried[leaf]].law) if leaf in carried else None
             for leaf in steps.layout.random_leaves
         }
 

@@ -15,7 +15,8 @@ from pgjax.laws.coordinates import gaussian_form, natural_chart, support_chart
 from pgjax.laws.degenerate import is_gaussian_vector
 from pgjax.laws.density import inseparable_axes
 from pgjax.laws.draws import Demand, Sampler, placeholder
-from pgjax.laws.validity import Law, core, parts
+from pgjax.laws.supports import has_atoms, hull
+from pgjax.laws.validity import Law, core, is_discrete, parts
 from pgjax.numerics import jaxprs, trees
 from pgjax.numerics.trees import Tree
 from pgjax.targets.layout import Layout, Parameter, Stage
@@ -38,7 +39,7 @@ def _layout(program: Program, structure: Any, shapes: tuple[Any, ...], precision
     def inspect(data: Tree) -> None:
         head = Sites(lambda name, law: placeholder(law))
         recursion = head.run(program, data)
-        parameters = {name: _parameter(site.law) for name, site in head.latent.items()}
+        parameters = {name: _parameter(name, site.law) for name, site in head.latent.items()}
         plain = partial(StepSites, keep_point_masses=program.keep_point_masses)
         try:
             found.append(_inspect_steps(plain, recursion, parameters, False))
@@ -53,16 +54,30 @@ def _layout(program: Program, structure: Any, shapes: tuple[Any, ...], precision
     return found[0]
 
 
-def _parameter(law: Law) -> Parameter:
-    dtype, support = placeholder(law).dtype, core(law).support
-    if not support.is_discrete:
-        return Parameter(law.shape(), dtype, False, math.prod(support_chart(law).shape(law)), None)
-    choices = len(values) if (values := _choices(law)) else None
-    return Parameter(law.shape(), dtype, True, 0, choices, coupled=bool(core(law).event_shape))
+def _parameter(name: str, law: Law) -> Parameter:
+    dtype = placeholder(law).dtype
+    if is_discrete(law):
+        choices = len(values) if (values := _choices(law)) else None
+        return Parameter(law.shape(), dtype, True, 0, choices, coupled=bool(core(law).event_shape))
+    if has_atoms(law):
+        raise ValueError(
+            f"The prior of {name!r} has point masses but is not declared discrete, so no move can "
+            "reach them. Write the prior as a function: draw the discrete part as a site of its "
+            f"own, and compute {name!r} with numpyro.deterministic."
+        )
+    try:
+        chart = support_chart(law)
+    except NotImplementedError:
+        raise ValueError(
+            f"The prior of {name!r} has the support {law.support}, which has no unconstrained "
+            "coordinates. Draw an unconstrained value, such as a normal vector, and compute "
+            f"{name!r} from it with numpyro.deterministic."
+        ) from None
+    return Parameter(law.shape(), dtype, False, math.prod(chart.shape(law)), None)
 
 
 def _choices(law: Law) -> range | None:
-    support = core(law).support
+    support = hull(law)
     if support is constraints.boolean:
         return range(2)
     low, high = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)

@@ -18,6 +18,7 @@ from numpyro import handlers
 from pgjax.laws.coordinates import support_chart
 from pgjax.laws.degenerate import Pattern, pattern_of
 from pgjax.laws.draws import placeholder
+from pgjax.laws.supports import feasible
 from pgjax.laws.validity import Law
 from pgjax.numerics.trees import Tree
 from pgjax.targets.inspection import layout_of
@@ -58,10 +59,12 @@ def _patterns(model: ModelTarget) -> tuple[dict[str, Pattern], dict[str, Pattern
     def arbitrary(_: str, law: Law) -> Array:
         if not jnp.issubdtype(placeholder(law).dtype, jnp.floating):
             return placeholder(law)
-        shape = support_chart(law).shape(law)
-        return support_chart(law).transform(
-            0.3 * jnp.cos(jnp.arange(math.prod(shape))).reshape(shape)
-        )
+        try:
+            chart = support_chart(law)
+        except NotImplementedError:
+            return feasible(law)
+        shape = chart.shape(law)
+        return chart.transform(0.3 * jnp.cos(jnp.arange(math.prod(shape))).reshape(shape))
 
     steps = model.at({name: site.value for name, site in model.head(arbitrary)[0].latent.items()})
 

@@ -13,10 +13,13 @@ from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 from numpyro.primitives import Messenger
 
+from pgjax.laws.censoring import CENSORED
 from pgjax.laws.degenerate import reduced
 from pgjax.laws.density import log_density
 from pgjax.laws.draws import Sampler
+from pgjax.laws.supports import has_density, unwrapped
 from pgjax.laws.validity import Law, core
+from pgjax.numerics.linalg import full_precision
 from pgjax.numerics.trees import Tree
 from pgjax.targets.substeps import Passes
 
@@ -88,7 +91,7 @@ class Sites(Messenger):
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         self._trace_state = get_opaque_trace_state()
         # NumPyro's own validation rejects valid boundary values; `laws.validity` replaces it.
-        with numpyro.validation_enabled(False), self:
+        with numpyro.validation_enabled(False), full_precision(), self:
             return function(*args)
 
     def process_message(self, msg: dict[str, Any]) -> None:
@@ -135,6 +138,11 @@ class Sites(Messenger):
             raise ValueError(
                 f"Latent site {name!r} is under handlers.scale, so it has no distribution to draw "
                 "from. Apply the scale to the observed sites alone."
+            )
+        if isinstance(unwrapped(law), CENSORED):
+            raise ValueError(
+                f"Latent site {name!r} is censored, which is a likelihood and no distribution to "
+                "draw from. Draw from its base distribution, and censor the observation alone."
             )
         if pattern := msg["infer"].get("pattern"):
             part, whole, holds = reduced(law, pattern)
@@ -186,6 +194,8 @@ class StepSites(Sites):
         return passes.unrolled()
 
     def _drawable(self, name: str, law: Law) -> Law:
+        if not has_density(law):
+            raise NeedsKey
         inner, mask = _unmasked(law)
         if mask is True and not issubclass(type(inner), dist.ImproperUniform):
             return law
