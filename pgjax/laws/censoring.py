@@ -14,11 +14,6 @@ from jax.scipy.special import gammainc, gammaincc, log_ndtr
 from pgjax.laws.supports import feasible, hull
 from pgjax.laws.validity import MIXTURES, Law, core, in_support, is_discrete, satisfies
 
-CENSORED = (
-    dist.LeftCensoredDistribution,
-    dist.RightCensoredDistribution,
-    dist.IntervalCensoredDistribution,
-)
 _SYMMETRIC = dist.Cauchy, dist.Laplace, dist.Logistic, dist.SoftLaplace, dist.StudentT
 
 
@@ -27,7 +22,8 @@ def log_censored(law: Law, value: Array, log_density: Callable[[Law, Array], Arr
     base, value = core(law.base_dist), value.astype(float)
 
     def exact(seen: Array, value: Array, otherwise: Array) -> Array:
-        return jnp.where(seen, log_density(base, jnp.where(seen, value, feasible(base))), otherwise)
+        filled = jnp.where(seen, value, feasible(base, value.shape))
+        return jnp.where(seen, log_density(base, filled), otherwise)
 
     if not isinstance(law, dist.IntervalCensoredDistribution):
         side = isinstance(law, dist.RightCensoredDistribution)
@@ -49,7 +45,7 @@ def log_censored(law: Law, value: Array, log_density: Callable[[Law, Array], Arr
 
 def _log_tails(law: Law, value: Array) -> tuple[Array, Array]:
     """log P(X ≤ value) and log P(X > value), for any value."""
-    value, point = jnp.floor(value) if is_discrete(law) else value, feasible(law)
+    value, point = jnp.floor(value) if is_discrete(law) else value, feasible(law, value.shape)
     inside = satisfies(hull(law), value) if isinstance(law, MIXTURES) else in_support(law, value)
     below, above = _inner_tails(law, jnp.where(inside, value, point))
     return (

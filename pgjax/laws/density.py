@@ -12,9 +12,10 @@ from jax import Array, lax
 from jax.scipy.special import betaln, gammaln
 from jax.typing import ArrayLike
 
-from pgjax.laws.censoring import CENSORED, log_censored
+from pgjax.laws.censoring import log_censored
 from pgjax.laws.supports import feasible, has_atoms, has_density
 from pgjax.laws.validity import (
+    CENSORED,
     Law,
     components,
     core,
@@ -274,12 +275,25 @@ def _zero_inflated(law: Law, value: Array) -> Array:
     return jnp.where(value == 0, jnp.logaddexp(closed, counted), counted)
 
 
+def log_chance_of_zero(law: Law) -> Array:
+    """Exact for a small mean too, at which the terms of the log density cancel."""
+    inner = core(law)
+    if isinstance(inner, dist.Poisson):
+        return -jnp.asarray(inner.rate, float)
+    if isinstance(inner, dist.GammaPoisson):
+        rate = jnp.where(inner.concentration == 0, 1.0, inner.rate)
+        return -inner.concentration * jnp.log1p(1 / rate)
+    return log_density(law, jnp.zeros((), int))
+
+
 def _hurdle(law: Law, value: Array) -> Array:
     (closed, opened), base = _gate(law), law.base_dist
     passed = opened + log_density(base, jnp.where(value == 0, feasible(base), value))
     if is_discrete(base):
-        at_zero = log_density(base, jnp.zeros((), int))
+        at_zero = log_chance_of_zero(base)
         passed -= jax.nn.log1mexp(-jnp.where(at_zero < 0, at_zero, -1.0))
+        # As the mean falls to zero, a positive count becomes one.
+        passed = jnp.where(at_zero < 0, passed, jnp.where(value == 1, opened, -jnp.inf))
     return jnp.where(value == 0, closed, passed)
 
 

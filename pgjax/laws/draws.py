@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from jax import Array, lax
 
 from pgjax.laws import counts
-from pgjax.laws.density import log_density
+from pgjax.laws.density import log_chance_of_zero, log_density
 from pgjax.laws.supports import unwrapped
 from pgjax.laws.validity import (
     Law,
@@ -219,20 +219,25 @@ def _zero_inflated(sampler: Sampler, law: Law, shape: Shape) -> Array:
 
 
 def _hurdle(sampler: Sampler, law: Law, shape: Shape) -> Array:
-    """Draws again until the count is positive. If it never can be, it is -1: in no support."""
+    """A positive count is drawn by rejection or, if that would take long, by inversion."""
     if not is_discrete(law):
         return _zero_inflated(sampler, law, shape)
-    key, passes = sampler.key(), sampler.uniform(shape) >= law.gate
-    at_zero = log_density(law.base_dist, jnp.zeros(shape, int))
+    key, passes, level = sampler.key(), sampler.uniform(shape) >= law.gate, sampler.uniform(shape)
+    at_zero = jnp.broadcast_to(log_chance_of_zero(law.base_dist), shape)
 
-    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        number, value = state
-        fresh = DirectSampler(Source(key, number))(law.base_dist, shape)
-        return number + 1, jnp.where(value == 0, fresh, value)
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, value, below = state
+        mass = below - jnp.exp(log_density(law.base_dist, count)) / jnp.expm1(at_zero)
+        reached = ~(mass < level) | ((mass == below) & (count > 32))  # or rounding stops the sum
+        fresh = DirectSampler(Source(key, count))(law.base_dist, shape)
+        fresh = jnp.where(at_zero > -0.5, jnp.where(reached, count, 0), fresh)
+        return count + 1, jnp.where(value == 0, fresh, value), mass
 
-    first = jnp.where((at_zero < 0) & has_valid_arguments(law), 0, -1)
-    value = lax.while_loop(lambda s: (passes & (s[1] == 0)).any(), attempt, (jnp.int32(0), first))
-    return jnp.where(passes, value[1], 0)
+    # As the mean falls to zero, a positive count becomes one.
+    first = jnp.where((at_zero < 0) & has_valid_arguments(law), 0, 1)
+    start = jnp.ones((), int), first, jnp.zeros(shape)
+    value = lax.while_loop(lambda state: (passes & (state[1] == 0)).any(), attempt, start)[1]
+    return jnp.where(passes, value, 0)
 
 
 def _mixture(sampler: Sampler, law: Law, shape: Shape) -> Array:

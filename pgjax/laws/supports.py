@@ -8,7 +8,16 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from numpyro.distributions import constraints
 
-from pgjax.laws.validity import GATED, MIXTURES, Law, components, core, is_discrete, is_narrowed
+from pgjax.laws.validity import (
+    CENSORED,
+    GATED,
+    MIXTURES,
+    Law,
+    components,
+    core,
+    is_discrete,
+    is_narrowed,
+)
 
 _BINARY = constraints.integer_interval(0, 1)
 
@@ -54,15 +63,20 @@ def _extreme(supports: list[Any], side: str) -> Any:
     return functools.reduce(jnp.minimum if side == "lower_bound" else jnp.maximum, bounds)
 
 
-def feasible(law: Law) -> Array:
-    """A value in the support, with the shape of a draw."""
-    shape, law = law.shape(), unwrapped(law)
+def feasible(law: Law, shape: tuple[int, ...] | None = None) -> Array:
+    """A value in the support, with the shape of a draw or one to which that broadcasts."""
+    shape, law = law.shape() if shape is None else shape, unwrapped(law)
+    batch = shape[: len(shape) - law.event_dim]
     if is_narrowed(law):
-        value = dist.transforms.ComposeTransform(law.transforms)(feasible(law.base_dist))
+        origin = feasible(law.base_dist, batch + law.base_dist.event_shape)
+        value = dist.transforms.ComposeTransform(law.transforms)(origin)
+    elif isinstance(law, CENSORED):
+        value = feasible(law.base_dist, batch).reshape(batch + (1,) * law.event_dim)
     elif isinstance(law, dist.MixtureSameFamily):
-        value = jnp.take(feasible(law.component_distribution), 0, law.mixture_dim)
+        each = feasible(law.component_distribution, (*batch, law.mixture_size, *law.event_shape))
+        value = jnp.take(each, 0, law.mixture_dim)
     elif isinstance(law, dist.MixtureGeneral):
-        value = feasible(components(law)[0])
+        value = feasible(components(law)[0], shape)
     elif law.support is None or constraints.is_dependent(law.support):
         value = 0.0
     else:

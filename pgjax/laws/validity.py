@@ -17,6 +17,11 @@ Law = Any  # a NumPyro distribution; their attributes differ too much for one st
 SUM_TOLERANCE = 1e-4
 MIXTURES = dist.MixtureSameFamily, dist.MixtureGeneral
 GATED = dist.ZeroInflatedProbs, dist.HurdleProbs  # zero, or else a draw from `base_dist`
+CENSORED = (
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+    dist.IntervalCensoredDistribution,
+)
 _MAY_BE_INFINITE = {"logits", "gate_logits", "low", "high"}
 # Where one of these is zero, so is a count.
 _MAY_BE_ZERO = {
@@ -27,6 +32,7 @@ _MAY_BE_ZERO = {
     dist.BetaBinomial: {"concentration1", "concentration0"},
     dist.BetaNegativeBinomial: {"concentration1", "n"},
     dist.ZeroInflatedPoisson: {"rate"},
+    dist.HurdlePoisson: {"rate"},
 }
 _FINITE_AT_ZERO = dist.Exponential, dist.HalfNormal, dist.HalfCauchy
 
@@ -79,10 +85,16 @@ def is_narrowed(law: Law) -> bool:
         return True
     reached = base.support
     for link in links(law.transforms):
-        if _element(reached) is not constraints.real and _element(reached) is not link.domain:
+        fills = _element(reached) is link.domain and _knows_its_range(link)
+        if _element(reached) is not constraints.real and not fills:
             return True
         reached = link.codomain
     return False
+
+
+def _knows_its_range(link: Any) -> bool:
+    """An affine map declares the wrong one if its scale is traced and negative."""
+    return not isinstance(link, transforms.AffineTransform)
 
 
 def _element(constraint: Any) -> Any:
@@ -119,8 +131,8 @@ def argument_is_valid(law: Law, name: str, value: Array) -> Array:
     if kind is dist.GammaPoisson and name == "rate":
         return (value > 0) | (law.concentration == 0)
     valid = satisfies(constraint, value)
-    if kind is dist.NegativeBinomial2 and name == "mean":  # recomputed, so 0/0 at no concentration
-        return valid | (law.concentration == 0)
+    if isinstance(law, dist.NegativeBinomial2) and name == "mean":
+        return valid | (value == 0) | (law.concentration == 0)  # it is then recomputed as 0/0
     if kind is dist.BetaBinomial and name == "concentration0":
         return valid | ((value == 0) & ((law.concentration1 > 0) | (law.total_count == 0)))
     return valid | (value == 0) if name in _MAY_BE_ZERO.get(kind, ()) else valid
@@ -180,6 +192,8 @@ def in_support(law: Law, value: Array) -> Array:
 
     if isinstance(law, dist.MaskedDistribution):
         return by_batch(in_support(law.base_dist, value))
+    if isinstance(law, CENSORED):  # of a draw, which is the value before censoring
+        return by_batch(in_support(law.base_dist, value[..., 0] if law.event_dim else value))
     if isinstance(law, GATED):
         return by_batch((value == 0) | in_support(law.base_dist, value))
     if isinstance(law, dist.MixtureSameFamily):
@@ -197,8 +211,7 @@ def in_support(law: Law, value: Array) -> Array:
         return by_batch(satisfies(law.support, value))
     inside, base = jnp.asarray(True), core(law.base_dist)
     for link in reversed(list(links(law.transforms))):
-        # An affine map declares the wrong range if its scale is traced and negative.
-        if not isinstance(link, transforms.AffineTransform):
+        if _knows_its_range(link):
             inside &= by_batch(satisfies(link.codomain, value))
         value = link.inv(value)
     if type(base) in _FINITE_AT_ZERO:  # a small draw is lost in a large shift

@@ -13,12 +13,11 @@ from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 from numpyro.primitives import Messenger
 
-from pgjax.laws.censoring import CENSORED
 from pgjax.laws.degenerate import reduced
 from pgjax.laws.density import log_density
 from pgjax.laws.draws import Sampler
 from pgjax.laws.supports import has_density, unwrapped
-from pgjax.laws.validity import Law, core
+from pgjax.laws.validity import CENSORED, Law, core
 from pgjax.numerics.linalg import full_precision
 from pgjax.numerics.trees import Tree
 from pgjax.targets.substeps import Passes

@@ -47,6 +47,18 @@ def test_binomial(dtype):
         assert_law(draws, stats.binom(total, chance))
 
 
+def test_multinomial_with_a_traced_total():
+    shares = np.array([0.0, 0.2, 0.5, 0.0, 0.3, 0.0])
+    totals = np.repeat([[4], [10**6]], 40_000, 1)
+    every = np.broadcast_to(shares, (*totals.shape, 6))
+    few, most = np.asarray(counts.multinomial(jax.random.key(0), totals, every))
+    cells = np.moveaxis(np.indices((5, 5, 5)), 0, -1)
+    assert_frequencies(few[:, shares > 0], stats.multinomial.pmf(cells, 4, shares[shares > 0]))
+    assert (most.sum(1) == 10**6).all()
+    assert not most[:, shares == 0].any()
+    assert_law(most[:, 2], stats.binom(10**6, 0.5))
+
+
 def test_a_draw_that_is_never_rejected_fails(monkeypatch):
     monkeypatch.setattr(counts, "_falloff", lambda mean, mode: lambda j: 0 * j)
     monkeypatch.setattr(counts, "poisson", counts.poisson.__wrapped__)  # to trace it afresh

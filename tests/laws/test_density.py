@@ -7,9 +7,15 @@ import numpyro.distributions as dist
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numpyro.distributions.transforms import AffineTransform as Affine
+from numpyro.distributions.transforms import ExpTransform as Exp
 from scipy import special, stats
 
 from pgjax.laws.density import LargePoisson, log_density
+from pgjax.laws.draws import DirectSampler
+from pgjax.laws.validity import can_draw
+from pgjax.numerics.noise import Source
+from tests.laws.catalogue import quickly, shifted
 
 INF, NAN = np.inf, np.nan
 REALS = np.array([-2.5, -0.1, 0.3, 0.9, 4.0])
@@ -119,6 +125,37 @@ BOUNDARIES = {
     "multinomial probability 0": (lambda a: dist.Multinomial(2, a), [0, 1], [0, 2], [1, 1]),
     "multinomial logit -inf": (lambda a: dist.Multinomial(2, logits=a), [-INF, 0], [0, 2], [1, 1]),
     "gate 1": (lambda a: dist.ZeroInflatedPoisson(a, 2.0), 1, 0, 1),
+    "negative binomial probability 0": (lambda a: dist.NegativeBinomialProbs(3, a), 0, 0, 1),
+    "negative binomial logit -inf": (lambda a: dist.NegativeBinomialLogits(3, a), -INF, 0, 1),
+    "no parents": (lambda a: dist.NegativeBinomial2(1.2 * a, 2 * a), 0, 0, 1),
+    "gamma-Poisson concentration 0": (dist.GammaPoisson, 0, 0, 1),
+    "gamma-Poisson rate inf": (lambda a: dist.GammaPoisson(2.0, a), INF, 0, 1),
+    "beta-binomial mean 0": (lambda a: dist.BetaBinomial(a, 2.0, 3), 0, 0, 1),
+    "beta-binomial mean 1": (lambda a: dist.BetaBinomial(2.0, a, 3), 0, 3, 2),
+    "beta-binomial of none": (lambda a: dist.BetaBinomial(a, a, a), 0, 0, 1),
+    "beta negative binomial count 0": (lambda a: dist.BetaNegativeBinomial(2.0, 3.0, a), 0, 0, 1),
+    "beta negative binomial mean 0": (lambda a: dist.BetaNegativeBinomial(a, 3.0, 2.0), 0, 0, 1),
+    "urn with no colour": (lambda a: dist.DirichletMultinomial(a, 2), [0, 1], [0, 2], [1, 1]),
+    "multinomial of none": (lambda a: dist.Multinomial(a, jnp.ones(2) / 2), 0, [0, 0], [1, 0]),
+    "inflated rate 0": (lambda a: dist.ZeroInflatedPoisson(0.3, a), 0, 0, 1),
+    "inflated mean 0": (lambda a: dist.ZeroInflatedNegativeBinomial2(a, 2.0, gate=0.3), 0, 0, 1),
+    "inflated past the support": (
+        lambda a: dist.ZeroInflatedProbs(dist.DiscreteUniform(1, 3), a),
+        1,
+        0,
+        1,
+    ),
+    "hurdle gate 1": (lambda a: dist.HurdlePoisson(a, 2.0), 1, 0, 1),
+    "hurdle rate 0": (lambda a: dist.HurdlePoisson(a, a), 0, 1, 2),
+    "hurdle mean 0": (lambda a: dist.HurdleNegativeBinomial2(1 - a, a, 2.0), 0, 0, 1),
+    "hurdle before a density": (lambda a: dist.HurdleProbs(dist.Gamma(2.0), a), 1, 0, 1),
+    "mixture of means 0": (
+        lambda a: dist.Mixture(dist.Categorical(jnp.ones(2) / 2), dist.NegativeBinomial2(a, 2.0)),
+        [0, 0],
+        0,
+        1,
+    ),
+    "shifted rate 0": (lambda a: shifted(dist.Poisson(a), 2.0), 0, 2, 3),
     "point mass": (dist.Delta, 1.5, 1.5, 1.501),
 }
 
@@ -127,6 +164,87 @@ BOUNDARIES = {
 def test_boundary_arguments_are_exact(name):
     build, argument, *values = BOUNDARIES[name]
     np.testing.assert_allclose(scored(build, argument, np.array(values)), [0, -INF], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", BOUNDARIES)
+def test_boundary_arguments_draw_the_certain_value(name):
+    build, argument, certain, _ = BOUNDARIES[name]
+
+    def draw(a):
+        law = build(a)
+        values = DirectSampler(Source(jax.random.key(0)))(law, (200, *law.shape()))
+        return values, can_draw(law, values)
+
+    values, proper = quickly(draw, np.asarray(argument, float))
+    assert proper
+    assert (values == np.array(certain)).all()
+
+
+def either(*parts, **keywords):
+    return dist.MixtureGeneral(dist.Categorical(jnp.array([0.25, 0.75])), parts, **keywords)
+
+
+def chained(law, *links):
+    return dist.TransformedDistribution(law, list(links))
+
+
+# Each entry: a law whose support is not the one that it declares, and its density.
+TRUE_SUPPORTS = {
+    "shifted": (lambda a: shifted(dist.Exponential(2.0), a), stats.expon(0.5, 0.5).pdf),
+    "mirrored": (
+        lambda a: chained(dist.Gamma(2.0), Affine(0.0, -a, dist.constraints.positive)),
+        lambda x: stats.gamma.pdf(-x, 2, 0, 0.5),
+    ),
+    "stretched": (lambda a: shifted(dist.Beta(2.0, 3.0), -a, 2.0), stats.beta(2, 3, -0.5, 2).pdf),
+    "two links": (lambda a: shifted(dist.LogNormal(), a), stats.lognorm(1, 0.5).pdf),
+    "composed": (
+        lambda a: chained(dist.Normal(), dist.transforms.ComposeTransform([Exp(), Affine(a, 1.0)])),
+        stats.lognorm(1, 0.5).pdf,
+    ),
+    "inverse": (lambda a: shifted(dist.InverseGamma(2.0), a), stats.invgamma(2, 0.5).pdf),
+    "exponentiated": (lambda a: chained(dist.Exponential(a), Exp()), stats.pareto(0.5).pdf),
+    "truncated": (
+        lambda a: shifted(dist.TruncatedNormal(low=a), 0.0),
+        stats.truncnorm(0.5, INF).pdf,
+    ),
+    "counts": (
+        lambda a: shifted(dist.Poisson(a), -2.5),
+        lambda x: stats.poisson.pmf(x + 2.5, 0.5),
+    ),
+    "folded": (
+        lambda a: dist.FoldedDistribution(dist.Uniform(-a, 1.0)),
+        lambda x: ((x > 0) & (x < 1)) / 1.5 + ((x > 0) & (x < 0.5)) / 1.5,
+    ),
+    "two intervals": (
+        lambda a: either(dist.Uniform(0.0, a), dist.Uniform(3.0, 5.0)),
+        lambda x: stats.uniform.pdf(x, 0, 0.5) / 4 + stats.uniform.pdf(x, 3, 2) * 0.75,
+    ),
+    "mixed shifts": (
+        lambda a: either(shifted(dist.Exponential(), a), shifted(dist.Exponential(), 0.0)),
+        lambda x: stats.expon.pdf(x, 0.5) / 4 + stats.expon.pdf(x) * 0.75,
+    ),
+    "spike and slab": (
+        lambda a: either(dist.Delta(-5 * a), dist.Normal(), support=dist.constraints.real),
+        lambda x: np.where(x == -2.5, 0.25, 0.75 * stats.norm.pdf(x)),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.parametrize("name", TRUE_SUPPORTS)
+def test_the_true_support_counts_and_not_the_declared_one(name):
+    build, density = TRUE_SUPPORTS[name]
+    expected = np.log(density(REALS))
+    np.testing.assert_allclose(scored(build, 0.5, REALS), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_gap_under_a_shifted_law_leaves_the_gradient_alone():
+    value = np.array([4.0, NAN])
+
+    def ours(a):
+        return log_density(shifted(dist.LogNormal(), a), value, ~np.isnan(value)).sum()
+
+    assert jax.jit(jax.grad(ours))(3.0) == pytest.approx(1.0)  # (1 + log z) / z at z = 1
 
 
 INVALID = {
@@ -139,6 +257,9 @@ INVALID = {
     "negative count": (lambda a: dist.Binomial(a, 0.5), -2, 0),
     "sum below 1": (dist.Categorical, [0.5, 0.3], 0),
     "negative probability": (dist.Categorical, [1.5, -0.5], 0),
+    "no possible category": (lambda a: dist.Categorical(logits=a), [-INF, -INF], 0),
+    "half a count": (lambda a: dist.Multinomial(3, a), [0.5, 0.5], [1.5, 1.5]),
+    "negative mean": (lambda a: dist.NegativeBinomial2(a, 2.0), -1, 0),
     "negative concentration": (lambda a: dist.Gamma(a, 1), -0.5, 1.0),
     "inside a wrapper": (lambda a: dist.Poisson(a).to_event(1), [1, -3], [0, 0]),
     "mixture weights": (mixture, 1.5, 0.0),

@@ -97,3 +97,11 @@ def test_elements_of_a_batch_share_no_noise():
 def test_invalid_arguments_do_not_stall_or_spoil_the_valid_ones():
     (counts,) = drawn(lambda: [dist.Poisson(jnp.array([-3.0, np.nan, np.inf, 2.0]) + 0)])
     assert_frequencies(counts[:, 3], stats.poisson.pmf(range(20), 2))
+
+
+def test_a_hurdle_ends_however_rare_a_positive_count_is():
+    rates = np.array([1e-9, 0.3, 3.0, -1.0])
+    (counts,) = drawn(lambda: [dist.HurdlePoisson(0.25, jnp.asarray(rates) + 0)])
+    for column, rate in zip(counts.T, rates[:3], strict=False):
+        positive = stats.poisson.pmf(range(1, 20), rate) / -np.expm1(-rate)
+        assert_frequencies(column, np.r_[0.25, 0.75 * positive])

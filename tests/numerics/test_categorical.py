@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import special
 
+from pgjax.kernels.resampling import SCHEMES
 from pgjax.numerics.categorical import cumulate, draw_one, search, weights_from
 from tests.exact import assert_frequencies
 
 # Both sides of each size at which the algorithm changes.
-SIZES = [2, 3, 16, 17, 32, 33, 65, 100, 1024, 1025, 1500]
+SIZES = [2, 3, 16, 17, 32, 33, 65, 100, 1024, 1025, 1500, 8192, 8193]
 EXTREMES = np.array([2.0**-24, 1 - 2.0**-24, 1.0], np.float32)
 
 
@@ -81,3 +82,24 @@ def test_a_single_draw_follows_the_weights(size):
     indices, exists = draw(jnp.log(weights), rng.uniform(1e-7, 1, (40_000, 2)))
     assert exists.all()
     assert_frequencies(np.asarray(indices), weights / weights.sum())
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_millions_of_weights_in_32_bits(scheme):
+    """Added one by one, late weights are rounded to the gaps between floats near their total."""
+    size, rng = 2**23, np.random.default_rng(0)
+    exact = np.full(size, 0.7)
+    exact[0], exact[size // 2 :: 2] = 1.0, 0.1
+    uniforms = 1 - rng.random(SCHEMES[scheme].num_uniforms(size), np.float32)
+
+    @jax.jit
+    def resample(log_weights, uniforms):
+        weights = weights_from(log_weights)
+        return weights.log, SCHEMES[scheme].others(uniforms, weights, jnp.int32(0), jnp.int32(0))
+
+    logs, parents = map(np.asarray, resample(np.log(exact).astype(np.float32), uniforms))
+    assert np.exp(logs.astype(float)).sum() == pytest.approx(1, abs=1e-4)
+    shares = np.bincount(parents // (size // 8)) / size
+    # Five standard errors of a share are 7e-4.
+    np.testing.assert_allclose(shares, exact.reshape(8, -1).sum(1) / exact.sum(), atol=7e-4)
+    assert exact[parents].mean() == pytest.approx((exact**2).sum() / exact.sum(), abs=7e-4)
