@@ -58,14 +58,15 @@ def seconds(work: Any, build: Build, particles: int, times: int) -> tuple[float,
 
         return scan(step, jnp.full(particles, 0.5), jnp.arange(times))[1]
 
+    key = jax.random.key(0)
     with numpyro.validation_enabled(False):
-        return first_and_best(lambda: run(jax.random.key(0)), repeats=5)
+        return first_and_best(lambda: run(key), repeats=5)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--particles", type=int, default=256)
-    parser.add_argument("--times", type=int, default=1000)
+    parser.add_argument("--times", type=int, default=3000)
     sizes = parser.parse_args()
     print("| path | own, ns a particle | NumPyro's | ratio | first call, s | NumPyro's |")
     print("|---|---|---|---|---|---|")

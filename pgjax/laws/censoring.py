@@ -4,6 +4,7 @@ NumPyro's own gives a tail at least the rounding error of one, and does not look
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +65,7 @@ def _inner_tails(law: Law, value: Array) -> tuple[Array, Array]:
         hazard = (value / law.scale) ** law.concentration if weibull else value * law.rate
         return jax.nn.log1mexp(hazard), -hazard
     if kind.cdf is dist.TransformedDistribution.cdf:
-        transform = dist.transforms.ComposeTransform(law.transforms)
+        transform: Any = dist.transforms.ComposeTransform(law.transforms)
         below, above = _log_tails(core(law.base_dist), jnp.asarray(transform.inv(value)))
         rises = transform.sign > 0
         return jnp.where(rises, below, above), jnp.where(rises, above, below)

@@ -107,7 +107,8 @@ def gaussian_form(law: Law) -> GaussianForm | None:
         return gaussian_form(law.base_dist)
     if isinstance(law, dist.InverseGamma):  # it may have no moments
         shape = jnp.asarray(law.concentration, float)
-        return GaussianForm(*jnp.broadcast_arrays(jnp.log(law.rate / shape), shape**-0.5))
+        centre, scale = jnp.broadcast_arrays(jnp.log(law.rate / shape), shape**-0.5)
+        return GaussianForm(centre, scale)
     # Some of NumPyro's quantile functions import TensorFlow Probability.
     with contextlib.suppress(NotImplementedError, ImportError):
         if not isinstance(law, dist.Gamma | dist.Beta):

@@ -281,8 +281,8 @@ def log_chance_of_zero(law: Law) -> Array:
     if isinstance(inner, dist.Poisson):
         return -jnp.asarray(inner.rate, float)
     if isinstance(inner, dist.GammaPoisson):
-        rate = jnp.where(inner.concentration == 0, 1.0, inner.rate)
-        return -inner.concentration * jnp.log1p(1 / rate)
+        shape, rate = (jnp.asarray(a, float) for a in (inner.concentration, inner.rate))
+        return -shape * jnp.log1p(1 / jnp.where(shape == 0, 1.0, rate))
     return log_density(law, jnp.zeros((), int))
 
 

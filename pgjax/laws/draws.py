@@ -77,12 +77,12 @@ class Sampler:
     def demand(self) -> Demand:
         return Demand(self.normal.used, self.uniform.used, self._keys_used)
 
-    def __call__(self, law: Law, shape: Shape | None = None) -> Array:
+    def __call__(self, law: Law, shape: Shape = ()) -> Array:
         """A draw of this `shape`, to which that of `law` broadcasts."""
-        shape, law = law.shape() if shape is None else shape, unwrapped(law)
-        draw = FAST.get(type(law)) or _NEEDED.get(type(law), _by_numpyro)
+        inner = unwrapped(law)
+        draw = FAST.get(type(inner)) or _NEEDED.get(type(inner), _by_numpyro)
         with linalg.full_precision():
-            return draw(self, law, shape)
+            return draw(self, inner, shape or law.shape())
 
     def stream(self) -> Stream:
         return Source(self.key()).stream()

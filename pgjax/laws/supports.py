@@ -31,14 +31,14 @@ def unwrapped(law: Law) -> Law:
 def hull(law: Law) -> Any:
     """A constraint that the whole support meets, which a declared one may not be."""
     law = unwrapped(law)
+    if is_narrowed(law) and isinstance(law.transforms[-1], dist.transforms.AffineTransform):
+        return constraints.real
     if isinstance(law, GATED) and is_discrete(law):
         inner = [hull(law.base_dist), constraints.integer_interval(0, 0)]
     elif isinstance(law, dist.MixtureGeneral):
         inner = [hull(component) for component in components(law)]
     elif isinstance(law, dist.MixtureSameFamily):
         return hull(law.component_distribution)
-    elif is_narrowed(law) and isinstance(law.transforms[-1], dist.transforms.AffineTransform):
-        return constraints.real
     else:
         return law.support
     if all(own is inner[0] for own in inner):
@@ -63,9 +63,9 @@ def _extreme(supports: list[Any], side: str) -> Any:
     return functools.reduce(jnp.minimum if side == "lower_bound" else jnp.maximum, bounds)
 
 
-def feasible(law: Law, shape: tuple[int, ...] | None = None) -> Array:
+def feasible(law: Law, shape: tuple[int, ...] = ()) -> Array:
     """A value in the support, with the shape of a draw or one to which that broadcasts."""
-    shape, law = law.shape() if shape is None else shape, unwrapped(law)
+    shape, law = shape or law.shape(), unwrapped(law)
     batch = shape[: len(shape) - law.event_dim]
     if is_narrowed(law):
         origin = feasible(law.base_dist, batch + law.base_dist.event_shape)

@@ -131,7 +131,7 @@ def argument_is_valid(law: Law, name: str, value: Array) -> Array:
     if kind is dist.GammaPoisson and name == "rate":
         return (value > 0) | (law.concentration == 0)
     valid = satisfies(constraint, value)
-    if isinstance(law, dist.NegativeBinomial2) and name == "mean":
+    if issubclass(kind, dist.NegativeBinomial2) and name == "mean":
         return valid | (value == 0) | (law.concentration == 0)  # it is then recomputed as 0/0
     if kind is dist.BetaBinomial and name == "concentration0":
         return valid | ((value == 0) & ((law.concentration1 > 0) | (law.total_count == 0)))
