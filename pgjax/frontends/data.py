@@ -114,7 +114,10 @@ def may_have_gaps(y: Tree) -> bool:
 
 def check_finite(data: Tree, name: str) -> None:
     for array in concrete_leaves(data):
-        if (row := first_row(np.isinf(array))) is not None:
+        infinite = np.isinf(array)
+        if array.ndim > 1 and array.shape[-1] == 2:  # the open ends of a censored interval
+            infinite &= array != np.array([-np.inf, np.inf])
+        if (row := first_row(infinite)) is not None:
             raise ValueError(f"{name} is infinite in row {row}. Correct it, or mark it with NaN.")
 
 

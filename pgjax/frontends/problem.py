@@ -23,7 +23,7 @@ from pgjax.numerics.fingerprints import double_precision, precision_scope
 from pgjax.numerics.trees import Tree
 from pgjax.targets.identity import LargeIntegers
 from pgjax.targets.model import ModelTarget
-from pgjax.targets.noiseless import as_it_is, reducer
+from pgjax.targets.noiseless import HiddenNoise, as_it_is, reducer
 
 Model = StateSpaceModel | Callable[..., Any]
 
@@ -50,20 +50,20 @@ def pose(
     def posed() -> Problem:
         kind: Any = _state_space if isinstance(model, StateSpaceModel) else _with_scan
         whole = in_the_form_that_fits(y, inputs, panel, partial(kind, model))
-        reduced = reducer(whole.build()) if reduce else as_it_is
+        reduced = reducer(whole.build) if reduce else as_it_is
         double = data.needs_double_precision(whole.observed[:2])
         return whole._replace(build=lambda: reduced(whole.build()), needs_double=double)
 
     try:
         return posed()
-    except LargeIntegers:
+    except (LargeIntegers, HiddenNoise):
         if not reduce:
             raise
         with double_precision():
             return posed()._replace(needs_double=True)
 
 
-def _once(build: Callable[[], ModelTarget]) -> Callable[[], ModelTarget]:
+def once(build: Callable[[], ModelTarget]) -> Callable[[], ModelTarget]:
     """Reading the model takes a trace. Only a scope of 64 bits needs one of its own."""
     cached = cache(lambda _: build())
     return lambda: cached(precision_scope())
@@ -78,7 +78,7 @@ def _with_scan(model: Callable[..., Any], observed: Observed) -> Problem:
             "cannot be told from the gaps in y. Fill it in."
         )
 
-    @_once
+    @once
     def plain() -> ModelTarget:
         arrays = (y,) if inputs is None else (y, inputs)
         return scan_target(model, jax.tree.map(jnp.asarray, arrays), {}, gaps=gaps)
@@ -95,7 +95,7 @@ def _with_scan(model: Callable[..., Any], observed: Observed) -> Problem:
 
 
 def _state_space(model: StateSpaceModel, observed: Observed) -> Problem:
-    build = _once(partial(conditioned, model, observed))
+    build = once(partial(conditioned, model, observed))
     target, (y, inputs, labels) = build(), observed
     steps = np.flatnonzero(labels.position >= model.lags)
 
@@ -125,7 +125,7 @@ def _state_space(model: StateSpaceModel, observed: Observed) -> Problem:
             )
         # What is never read could still put NaN in a gradient.
         inputs = jax.tree.map(lambda a: np.nan_to_num(a, nan=1, posinf=1, neginf=1), inputs)
-        build = _once(partial(conditioned, model, observed._replace(inputs=inputs)))
+        build = once(partial(conditioned, model, observed._replace(inputs=inputs)))
     return Problem(build, observed, labels.after(model.lags))
 
 

@@ -19,11 +19,11 @@ from pgjax.engine.precision import single_precision_suffices
 from pgjax.engine.warmup import Warmup
 from pgjax.frontends import data
 from pgjax.frontends.functions import STATE
-from pgjax.frontends.problem import pose
+from pgjax.frontends.problem import once, pose
 from pgjax.frontends.scan_model import scan_target
 from pgjax.frontends.state_space import StateSpaceModel
 from pgjax.kernels.gibbs import Update
-from pgjax.laws.coordinates import support_chart
+from pgjax.laws.coordinates import hull_chart
 from pgjax.laws.validity import Law
 from pgjax.numerics import trees
 from pgjax.targets.feynman_kac import Theta
@@ -99,9 +99,9 @@ class ParticleGibbs(MCMCKernel):
             )
         # With parallel chains this method is itself traced, but the arguments are not.
         with eval_context():
-            whole = self._whole_target(model_args, model_kwargs)
+            whole = once(functools.partial(self._whole_target, model_args, model_kwargs))
             self._reduced = reducer(whole)
-            target = self._reduced(whole)
+            target = self._reduced(whole())
             run = _pilot(
                 _Hashed(target), self._options.reading(target), num_warmup, jnp.result_type(float)
             )
@@ -211,7 +211,7 @@ def _with_given(target: ModelTarget, theta: Theta, given: dict[str, Array]) -> T
     def choose(name: str, law: Law) -> Array:
         if name not in given or target.layout.parameters[name].discrete:
             return given.get(name, theta[name])
-        return support_chart(law).transform(given[name])
+        return hull_chart(law).transform(given[name])
 
     values = {name: site.value for name, site in target.head(choose)[0].latent.items()}
     return target.layout.checked_parameters(values, "init_params")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pgjax.laws.validity import core
+from pgjax.laws.supports import hull
 from pgjax.moves.hamiltonian import Metric, Trajectory, parameter_move
 from pgjax.numerics.categorical import weights_from
 from pgjax.numerics.noise import Source
@@ -44,7 +44,7 @@ def discrete_move(key: Array, model: ModelTarget, theta: Theta, path: Tree, name
         current = jnp.where(here, value, 0).sum()
         if enumerable:
             law = model.head(lambda site, _: theta[site])[0].latent[name].law
-            candidates = getattr(core(law).support, "lower_bound", 0) + jnp.arange(choices)
+            candidates = getattr(hull(law), "lower_bound", 0) + jnp.arange(choices)
         else:
             # Spacings of 1 half the time, and ever larger ones ever more rarely.
             stride = jnp.maximum(jnp.floor(jnp.minimum(0.25 * spacing**-3, 2.0**24)), 1)

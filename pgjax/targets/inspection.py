@@ -57,7 +57,7 @@ def _layout(program: Program, structure: Any, shapes: tuple[Any, ...], precision
 def _parameter(name: str, law: Law) -> Parameter:
     dtype = placeholder(law).dtype
     if is_discrete(law):
-        choices = len(values) if (values := _choices(law)) else None
+        choices = values.stop - values.start if (values := _choices(law)) else None
         return Parameter(law.shape(), dtype, True, 0, choices, coupled=bool(core(law).event_shape))
     if has_atoms(law):
         raise ValueError(

@@ -20,6 +20,7 @@ from pgjax.laws.degenerate import Pattern, pattern_of
 from pgjax.laws.draws import placeholder
 from pgjax.laws.supports import feasible
 from pgjax.laws.validity import Law
+from pgjax.numerics.fingerprints import double_precision
 from pgjax.numerics.trees import Tree
 from pgjax.targets.inspection import layout_of
 from pgjax.targets.model import ModelTarget, Phase, Row
@@ -28,20 +29,33 @@ from pgjax.targets.program import Derived, Recursion, Step
 Patterns = tuple[tuple[str, Pattern], ...]  # by site
 
 
-def reducer(model: ModelTarget) -> Callable[[ModelTarget], ModelTarget]:
-    """Finds the noiseless coordinates of `model`, to take them out of it in either precision."""
-    found = {}, {}
-    if model.layout.first.gaussian_vectors or model.layout.later.gaussian_vectors:
-        found = jax.device_get(_patterns(model))
-    first, later = (
+class HiddenNoise(ValueError):
+    """32 bits take a covariance for singular that is not."""
+
+
+def reducer(build: Callable[[], ModelTarget]) -> Callable[[ModelTarget], ModelTarget]:
+    """Finds the noiseless coordinates of a model, to take them out of it in either precision."""
+    found = _noiseless(build())
+    if any(p.free != p.random for own in found for _, p in own):
+        with double_precision():
+            if _noiseless(build()) != found:
+                raise HiddenNoise(
+                    "A covariance of the state has noise that 32-bit floats round away. Call "
+                    "jax.config.update('jax_enable_x64', True) first."
+                )
+    return partial(_reduced, *found) if any(found) else as_it_is
+
+
+def _noiseless(model: ModelTarget) -> list[Patterns]:
+    """At time 0, and later."""
+    if not (model.layout.first.gaussian_vectors or model.layout.later.gaussian_vectors):
+        return []
+    return [
         tuple(
             (n, Pattern(*(tuple(f.tolist()) for f in p))) for n, p in own.items() if not all(p.free)
         )
-        for own in found
-    )
-    if not (first or later):
-        return as_it_is
-    return partial(_reduced, first, later)
+        for own in jax.device_get(_patterns(model))
+    ]
 
 
 def as_it_is(target: ModelTarget) -> ModelTarget:

@@ -6,6 +6,7 @@ import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
+import pgjax
 from pgjax.laws.density import log_density
 from tests.laws.catalogue import shifted
 
@@ -60,3 +61,14 @@ def test_an_open_interval_has_the_gradient_of_its_tail(flags):
 
     expected = stats.norm.pdf(0.4) / stats.norm.cdf(0.4)
     assert jax.jit(jax.grad(ours))(0.4) == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_open_interval_is_data():
+    model = pgjax.StateSpaceModel(
+        {},
+        lambda p, u: dist.Normal(),
+        lambda p, x, u: dist.Normal(),
+        lambda p, x, u: dist.IntervalCensoredDistribution(dist.Normal(x), False, True),
+    )
+    found = model.condition([[0.0, np.inf]]).log_density({}, [1.0])
+    np.testing.assert_allclose(found, stats.norm.logpdf(1) + stats.norm.logcdf(1), rtol=1e-5)

@@ -61,3 +61,15 @@ def test_a_nearly_singular_first_state_keeps_its_noise(argument):
     for result in (simulated, filtered):
         first = result["states"]["x"].values[0, :, 0]
         assert np.diff(first).std() == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_fit_keeps_noise_that_32_bits_would_round_away():
+    covariance = 1e6 + np.diag([0.25, 0.0])
+    model = pgjax.StateSpaceModel(
+        {},
+        lambda p, u: dist.MultivariateNormal(np.zeros(2), covariance),
+        lambda p, x, u: dist.Normal(x),
+        lambda p, x, u: dist.Normal(x[1]),
+    )
+    x = pgjax.sample(jax.random.key(0), model, [3.0], progress=False).states["x"].values
+    np.testing.assert_allclose(np.diff(x).std(), 0.5, atol=0.05)
