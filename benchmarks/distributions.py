@@ -13,9 +13,9 @@ import numpyro.distributions as dist
 from jax import Array
 
 from benchmarks.timing import first_and_best, footer
-from pgjax.laws import density, draws
+from pgjax._xla.loops import scan
+from pgjax.distributions import density, draws
 from pgjax.numerics.categorical import weights_from
-from pgjax.numerics.loops import scan
 from pgjax.numerics.noise import Source
 
 Build = Callable[[Array], Any]  # a law, from a number between 0 and 1

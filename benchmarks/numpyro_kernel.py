@@ -16,7 +16,7 @@ import pgjax
 from benchmarks import problems
 from benchmarks.mixing import Draws, series_arguments, summarise, through_sample
 from benchmarks.timing import footer, timed
-from pgjax.inference import numpyro_kernel
+from pgjax.run import numpyro_kernel
 
 
 def compare(

@@ -14,7 +14,7 @@ import pandas as pd
 import pgjax
 from benchmarks.problems import simulated_ar1
 from benchmarks.timing import first_and_best, footer, parser_with_sizes
-from pgjax.inference import result
+from pgjax.run import result
 
 KEY = jax.random.key(0)
 MODEL = pgjax.models.count_regression()

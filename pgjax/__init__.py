@@ -3,26 +3,27 @@
 from pgjax import (
     _import_order,  # noqa: F401
     models,
+    samplers,
 )
 from pgjax.analysis.filtering import particle_filter
 from pgjax.analysis.plots import plot_forecast, plot_states, plot_update_rate
 from pgjax.analysis.predictive import forecast, simulate
 from pgjax.analysis.update_check import check_update
-from pgjax.engine.diagnosis import SamplingError
-from pgjax.frontends.state_space import StateSpaceModel
-from pgjax.inference.gibbs_fn import path_update
-from pgjax.inference.health import MixingWarning
-from pgjax.inference.numpyro_kernel import ParticleGibbs
-from pgjax.inference.sampling import sample
-from pgjax.inference.summary import print_summary, summary
-from pgjax.kernels.backward import backward_step, trace_step
-from pgjax.kernels.forward import cpf_step
-from pgjax.kernels.gibbs import init, sweep
-from pgjax.kernels.state import PGState, Status
-from pgjax.moves.steps import hamiltonian_step, unconstrained, whitened_step
-from pgjax.targets.feynman_kac import FeynmanKac
-from pgjax.targets.guided import Anchor, guide
-from pgjax.targets.mode import find_anchor
+from pgjax.model.diagnosis import SamplingError
+from pgjax.model.state_space import StateSpaceModel
+from pgjax.run.gibbs_fn import path_update
+from pgjax.run.health import MixingWarning
+from pgjax.run.numpyro_kernel import ParticleGibbs
+from pgjax.run.sampling import sample
+from pgjax.run.summary import print_summary, summary
+from pgjax.samplers.steps import hamiltonian_step, unconstrained, whitened_step
+from pgjax.smc.backward import backward_step, trace_step
+from pgjax.smc.feynman_kac import FeynmanKac, Steps
+from pgjax.smc.forward import cpf_step
+from pgjax.smc.gibbs import init, sweep
+from pgjax.smc.state import PGState, Status
+from pgjax.twisting.anchor import find_anchor
+from pgjax.twisting.twisted import Anchor, guide
 
 __all__ = [
     "Anchor",
@@ -33,6 +34,7 @@ __all__ = [
     "SamplingError",
     "StateSpaceModel",
     "Status",
+    "Steps",
     "backward_step",
     "check_update",
     "cpf_step",
@@ -49,6 +51,7 @@ __all__ = [
     "plot_update_rate",
     "print_summary",
     "sample",
+    "samplers",
     "simulate",
     "summary",
     "sweep",

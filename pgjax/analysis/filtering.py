@@ -10,21 +10,21 @@ import numpy as np
 import xarray as xr
 from jax import Array
 
-from pgjax.engine.diagnosis import SamplingError, check_probabilities, likely_cause
-from pgjax.frontends.functions import STATE
-from pgjax.frontends.problem import Model, pose
-from pgjax.inference.datasets import data_groups, dataset, tree
-from pgjax.inference.store import check_particles
-from pgjax.kernels.backward import parent_carries
-from pgjax.kernels.forward import free_filter
-from pgjax.kernels.options import check_choice, check_count, check_key
-from pgjax.kernels.resampling import SCHEMES
-from pgjax.kernels.state import PGState
-from pgjax.numerics import trees
-from pgjax.numerics.fingerprints import double_precision
-from pgjax.numerics.trees import Tree
-from pgjax.targets.feynman_kac import Theta
-from pgjax.targets.model import ModelTarget
+from pgjax import trees
+from pgjax._xla.fingerprints import double_precision
+from pgjax.checks import check_choice, check_count, check_key
+from pgjax.data.datasets import data_groups, dataset, tree
+from pgjax.data.labels import STATE
+from pgjax.model.diagnosis import SamplingError, check_probabilities, likely_cause
+from pgjax.model.target import ModelTarget
+from pgjax.run.problem import Model, pose
+from pgjax.run.store import check_particles
+from pgjax.smc.backward import parent_carries
+from pgjax.smc.feynman_kac import Theta
+from pgjax.smc.forward import free_filter
+from pgjax.smc.resampling import SCHEMES
+from pgjax.smc.state import PGState
+from pgjax.trees import Tree
 
 
 def particle_filter(
@@ -83,7 +83,7 @@ def _filter(
 ) -> tuple[PGState, Tree, Array]:
     filter_key, even_key = jax.random.split(key)
     steps = target.at(theta)
-    system, log_totals = free_filter(filter_key, target, theta, size, resampling)
+    system, log_totals = free_filter(filter_key, steps, theta, size, resampling)
 
     def evenly_weighted(now: Tree) -> Tree:
         row, parents, draws, log_weights, uniform = now

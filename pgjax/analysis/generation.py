@@ -7,18 +7,18 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import checkify
 
-from pgjax.frontends.functions import Functions, Moment
-from pgjax.frontends.state_space import StateSpaceModel
-from pgjax.laws.draws import placeholder
-from pgjax.laws.validity import Law
-from pgjax.numerics import trees
-from pgjax.numerics.fingerprints import fingerprint
-from pgjax.numerics.trees import Tree
-from pgjax.targets.feynman_kac import Theta
-from pgjax.targets.simulator import Running, idle_key
-from pgjax.targets.sites import Sites
+from pgjax import trees
+from pgjax._xla.fingerprints import fingerprint
+from pgjax._xla.tracing import indexes_out_of_range
+from pgjax.distributions.draws import placeholder
+from pgjax.distributions.validity import Law
+from pgjax.model.functions import Functions, Moment
+from pgjax.model.simulator import Running, idle_key
+from pgjax.model.sites import Sites
+from pgjax.model.state_space import StateSpaceModel
+from pgjax.smc.feynman_kac import Theta
+from pgjax.trees import Tree
 
 # Whether each series starts from `initial`, goes on from a given state, or has all states given.
 Mode = Literal["start", "continue", "hold"]
@@ -152,8 +152,7 @@ def reads_out_of_range(
         def run(*args: Any) -> None:
             Running(idle_key()).run(function, *args)
 
-        error: Any = checkify.checkify(run, checkify.index_checks)(*args)[0]
-        return jnp.array([False, *error._pred.values()]).any()
+        return indexes_out_of_range(run, *args)
 
     def at(row: Array) -> Array:
         now = schedule.moment(row)

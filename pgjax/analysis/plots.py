@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pgjax.inference.datasets import group_of
+from pgjax.data.datasets import group_of
 
 _LEVELS = (0.9, 0.5)
 _MOST_PANELS = 6

@@ -11,11 +11,11 @@ from jax import Array
 
 from pgjax.analysis.scenario import Scenario
 from pgjax.analysis.timeline import fitted_data, future_of
-from pgjax.frontends.reading import read
-from pgjax.frontends.state_space import StateSpaceModel
-from pgjax.inference.datasets import data_groups, group_of, tree
-from pgjax.inference.memory import check_memory
-from pgjax.kernels.options import check_count
+from pgjax.checks import check_count
+from pgjax.data.datasets import data_groups, group_of, tree
+from pgjax.data.reading import read
+from pgjax.model.state_space import StateSpaceModel
+from pgjax.run.memory import check_memory
 
 
 def simulate(

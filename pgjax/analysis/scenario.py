@@ -9,21 +9,20 @@ import numpy as np
 import xarray as xr
 from jax import Array
 
+from pgjax import trees
+from pgjax._xla.fingerprints import double_precision
 from pgjax.analysis import generation
 from pgjax.analysis.generation import Generated, Mode, Schedule
-from pgjax.frontends.conditioning import check_lags, past_of
-from pgjax.frontends.forms import fitted
-from pgjax.frontends.functions import OBSERVATION, STATE
-from pgjax.frontends.labels import Labels
-from pgjax.frontends.reading import Observed
-from pgjax.frontends.state_space import StateSpaceModel
-from pgjax.inference import datasets
-from pgjax.inference.memory import check_memory
-from pgjax.inference.starts import parameter_draws
-from pgjax.kernels.options import check_key
-from pgjax.numerics import trees
-from pgjax.numerics.fingerprints import double_precision
-from pgjax.numerics.trees import Tree
+from pgjax.checks import check_key
+from pgjax.data import datasets
+from pgjax.data.forms import fitted
+from pgjax.data.labels import OBSERVATION, STATE, Labels
+from pgjax.data.reading import Observed
+from pgjax.model.conditioning import check_lags, past_of
+from pgjax.model.state_space import StateSpaceModel
+from pgjax.run.memory import check_memory
+from pgjax.run.starts import parameter_draws
+from pgjax.trees import Tree
 
 
 class Scenario:

@@ -9,20 +9,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pgjax.frontends import calendar
-from pgjax.frontends.clock import Clock, clock_of, is_zoned, whole_days
-from pgjax.frontends.forms import variants
-from pgjax.frontends.functions import OBSERVATION
-from pgjax.frontends.labels import Labels
-from pgjax.frontends.panel import by_unit, matched
-from pgjax.frontends.reading import Observed, like, read_with_zones
-from pgjax.frontends.spelling import as_times
-from pgjax.frontends.tables import familiar
-from pgjax.inference import datasets
-from pgjax.inference.memory import check_memory
-from pgjax.kernels.options import check_count
-from pgjax.numerics import trees
-from pgjax.numerics.trees import Tree
+from pgjax import trees
+from pgjax.checks import check_count
+from pgjax.data import calendar, datasets
+from pgjax.data.clock import Clock, clock_of, is_zoned, whole_days
+from pgjax.data.forms import variants
+from pgjax.data.labels import OBSERVATION, Labels
+from pgjax.data.panel import by_unit, matched
+from pgjax.data.reading import Observed, like, read_with_zones
+from pgjax.data.spelling import as_times
+from pgjax.data.tables import familiar
+from pgjax.run.memory import check_memory
+from pgjax.trees import Tree
 
 
 def fitted_data(fit: xr.DataTree, inputs: Any) -> Observed:

@@ -14,22 +14,22 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from pgjax import trees
+from pgjax._xla.fingerprints import double_precision
 from pgjax.analysis.generation import Generated
 from pgjax.analysis.scenario import Scenario
-from pgjax.frontends.conditioning import conditioned
-from pgjax.frontends.labels import Labels
-from pgjax.frontends.problem import pose
-from pgjax.frontends.reading import Observed
-from pgjax.frontends.state_space import StateSpaceModel
-from pgjax.inference.health import element_names
-from pgjax.kernels.gibbs import Update, as_it_reads_now, run_update
-from pgjax.kernels.options import check_count, check_key
-from pgjax.numerics import trees
-from pgjax.numerics.fingerprints import double_precision
-from pgjax.numerics.trees import Tree
-from pgjax.targets.feynman_kac import Theta
-from pgjax.targets.model import ModelTarget
-from pgjax.targets.parameters import constrain, unconstrain
+from pgjax.checks import check_count, check_key
+from pgjax.data.labels import Labels
+from pgjax.data.reading import Observed
+from pgjax.model.conditioning import conditioned
+from pgjax.model.identity import as_it_reads_now
+from pgjax.model.parameters import constrain, unconstrain
+from pgjax.model.state_space import StateSpaceModel
+from pgjax.model.target import ModelTarget
+from pgjax.run.health import element_names
+from pgjax.run.problem import pose
+from pgjax.smc.feynman_kac import Theta, Update
+from pgjax.trees import Tree
 
 _LIMIT = 5.0  # standard errors: a false alarm about once in two million statistics
 _REPEATS = 3  # of the update, so that the fault of a small step adds up
@@ -124,7 +124,7 @@ def _both(
         path = trees.cast(path, layout.draw)
         theta = moved = {name: made.theta[name] for name in layout.parameters}
         for step_key in jax.random.split(key, _REPEATS):
-            moved = moved | (drawn := run_update(step_key, own, update, moved, path))
+            moved = moved | (drawn := own.updated(step_key, update, moved, path))
         names = tuple(drawn)  # pyright: ignore[reportPossiblyUnboundVariable]
         return _statistics(own, theta, path, names), _statistics(own, moved, path, names)
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pgjax.frontends.data import as_arrays
+from pgjax.data.arrays import as_arrays
 
 _ROUNDING = 1e-12  # of a value: what sums and differences may leave of an error in 64 bits
 

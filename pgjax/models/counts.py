@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
-from pgjax.frontends.state_space import StateSpaceModel
-from pgjax.kernels.options import check_count
+from pgjax.checks import check_count
+from pgjax.model.state_space import StateSpaceModel
 from pgjax.models._priors import replaced
-from pgjax.targets.feynman_kac import Theta
+from pgjax.smc.feynman_kac import Theta
 
 
 def count_regression(num_inputs: int = 0, **prior: Any) -> StateSpaceModel:

@@ -9,10 +9,10 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.contrib.control_flow import scan
 
-from pgjax.frontends.state_space import StateSpaceModel
-from pgjax.kernels.options import check_choice, check_count
+from pgjax.checks import check_choice, check_count
+from pgjax.model.state_space import StateSpaceModel
 from pgjax.models._priors import replaced
-from pgjax.targets.feynman_kac import Theta
+from pgjax.smc.feynman_kac import Theta
 
 State = dict[str, Any]
 

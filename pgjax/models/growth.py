@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
-from pgjax.frontends.state_space import StateSpaceModel
+from pgjax.model.state_space import StateSpaceModel
 from pgjax.models._priors import replaced
-from pgjax.targets.feynman_kac import Theta
+from pgjax.smc.feynman_kac import Theta
 
 
 def theta_logistic(**prior: Any) -> StateSpaceModel:

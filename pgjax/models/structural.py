@@ -4,7 +4,7 @@ from typing import Any
 
 import numpyro.distributions as dist
 
-from pgjax.frontends.state_space import StateSpaceModel
+from pgjax.model.state_space import StateSpaceModel
 from pgjax.models._priors import centre_and_spread, replaced
 
 

@@ -8,10 +8,10 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from pgjax.frontends.state_space import StateSpaceModel
-from pgjax.kernels.options import check_count
+from pgjax.checks import check_count
+from pgjax.model.state_space import StateSpaceModel
 from pgjax.models._priors import centre_and_spread, replaced
-from pgjax.targets.feynman_kac import Theta
+from pgjax.smc.feynman_kac import Theta
 
 State = dict[str, Array]
 

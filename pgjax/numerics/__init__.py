@@ -1,1 +1,1 @@
-"""Array building blocks that know nothing of models: loops, noise, small matrices."""
+"""Array building blocks that know nothing of models: noise, weights, small matrices."""

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pgjax.numerics.fusion import one_kernel, stored
-from pgjax.numerics.trees import take
+from pgjax._xla.fusion import one_kernel, stored
+from pgjax._xla.reductions import largest
+from pgjax.trees import take
 
 _COLUMNS = 32
 _COMPARISONS = 32  # Comparing with this many thresholds is faster than five table look-ups.
@@ -54,7 +55,7 @@ def draw_one(log_weights: Array, uniforms: Array) -> tuple[Array, Array]:
 
 def _shifted(log_weights: Array) -> tuple[Array, Array]:
     log_weights = stored(jnp.where(jnp.isnan(log_weights), jnp.inf, log_weights))
-    top = _largest(log_weights)
+    top = largest(log_weights)
     return jnp.where(jnp.isfinite(top), log_weights - top, 0.0), top
 
 
@@ -101,19 +102,3 @@ def search(cumulative: Array, uniform: Array) -> Array:
         probe = take(cumulative, jnp.minimum(index + (stride - 1), size - 1))
         index = jnp.where(probe < level, index + stride, index)
     return index
-
-
-def _largest(values: Array) -> Array:
-    """The maximum, taken over integers in the same order: a float maximum is not vectorised."""
-    if _COMPARISONS < len(values) <= _COMPARISONS**2:
-        # The compiler would split a longer reduction into slow windows.
-        starts = [*range(0, len(values) - _COMPARISONS, _COMPARISONS), len(values) - _COMPARISONS]
-        pieces = [values[start : start + _COMPARISONS] for start in starts]
-        values = stored(functools.reduce(lambda a, b: lax.select(a > b, a, b), pieces))
-    integer = jnp.int64 if values.dtype == jnp.float64 else jnp.int32
-
-    def reorder(bits: Array) -> Array:
-        return jnp.where(bits < 0, bits ^ jnp.iinfo(integer).max, bits)
-
-    top = reorder(lax.bitcast_convert_type(values, integer)).max()
-    return lax.bitcast_convert_type(reorder(top), values.dtype)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pgjax.numerics.fusion import one_kernel, stored
+from pgjax._xla.fusion import one_kernel, stored
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _BLOCKS_PER_PART = 64

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pgjax.analysis.timeline import fitted_data, future_of
-from pgjax.frontends.reading import read
-from pgjax.inference.datasets import data_groups, tree
+from pgjax.data.datasets import data_groups, tree
+from pgjax.data.reading import read
 
 
 def fit_on(index, inputs=None):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import special
 
-from pgjax.kernels.resampling import SCHEMES
 from pgjax.numerics.categorical import cumulate, draw_one, search, weights_from
+from pgjax.smc.resampling import SCHEMES
 from tests.exact import assert_frequencies
 
 # Both sides of each size at which the algorithm changes.

@@ -1,0 +1,74 @@
+"""Compiling the outermost functions."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pgjax._xla import jaxprs
+from pgjax._xla.machine import on_cpu
+from pgjax.trees import Tree
+
+# These apply to one function at a time, never to the process.
+_CPU_OPTIONS = {
+    # The first splits short sums into slow windows, and the second short loops among threads.
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
+    "xla_backend_optimization_level": 2,  # level 3 unrolls short loops instead of vectorising them
+    # Except for matrix products, library calls cost more than these small sums.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # Chains already fill the cores, so running one chain's operations side by side only costs.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_cpu_prefer_vector_width": 512,
+}
+
+
+def compiled(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit` with `static` arguments, tuned for the backend in use at the first call."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.cache
+        def jitted() -> Callable[..., Any]:
+            options = _cpu_options() if on_cpu() else None
+            return jax.jit(function, static_argnames=static, compiler_options=options)
+
+        return functools.wraps(function)(lambda *args: jitted()(*args))
+
+    return decorate
+
+
+@functools.cache
+def _cpu_options() -> dict[str, Any]:
+    """Those that this jaxlib accepts. They change only the speed, and any release may drop one."""
+    if _accepts(_CPU_OPTIONS):
+        return _CPU_OPTIONS
+    kept = {name: value for name, value in _CPU_OPTIONS.items() if _accepts({name: value})}
+    message = "This jaxlib rejects the compiler options %s, so pgjax may run more slowly."
+    logging.getLogger(__name__).warning(message, sorted(_CPU_OPTIONS.keys() - kept))
+    return kept
+
+
+def _accepts(options: dict[str, Any]) -> bool:
+    try:
+        jax.jit(lambda: None, compiler_options=options).lower().compile()
+    except Exception:  # nothing else can be wrong with an empty function
+        return False
+    return True
+
+
+def sharded(
+    function: Callable[..., Tree], mesh: Any, arguments: Tree, results: Tree
+) -> Callable[..., Tree]:
+    """`jax.shard_map`, with each empty argument or closed-over constant made anew on the device.
+
+    JAX 0.11.2 crashes when an empty array enters a `shard_map`, but first drops what is not read.
+    """
+
+    def local(*args: Tree) -> Tree:
+        graph = jaxprs.trace(function, *args)
+        given = {v: a if jnp.size(a) else jnp.zeros_like(a) for v, a in graph.bound(*args).items()}
+        return graph.result(jaxprs.run(graph.equations, given))
+
+    return jax.shard_map(local, mesh=mesh, in_specs=arguments, out_specs=results, check_vma=False)

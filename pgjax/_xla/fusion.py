@@ -1,0 +1,73 @@
+"""Compiling a whole loop into one CPU kernel, so that its operations are not dispatched singly.
+
+This changes only the speed, so on a JAX that cannot do it the loops run as they were written.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from pgjax._xla import jaxprs
+from pgjax._xla.machine import on_cpu
+from pgjax.trees import Tree
+
+
+def one_kernel(function: Callable[..., Tree], *args: Tree) -> Tree:
+    """`function(*args)`, as one kernel if it is on a CPU and can be. It has no derivative.
+
+    If `function` is a scan, the kernel is that loop alone.
+    """
+    if (bind := _binder()) is None:
+        return function(*args)
+    graph = jaxprs.trace(function, *args)
+    given = graph.bound(*args)
+    if any(equation.effects for equation in graph.equations):
+        return graph.result(jaxprs.run(graph.equations, given))
+    names = [v for v in jaxprs.used_by(graph.equations, graph.outputs) if v in given]
+
+    def call(*operands: Any) -> list[Any]:
+        values = jaxprs.run(graph.equations, dict(zip(names, operands, strict=True)))
+        return [jaxprs.read(values, atom) for atom in graph.outputs]
+
+    results = bind(call, [jnp.asarray(given[v]) for v in names])
+    return jax.tree.unflatten(jax.tree.structure(graph.shapes), results)
+
+
+def with_fused_loops(function: Callable[..., Tree], *args: Tree) -> Tree:
+    """`function(*args)`, with each of its scans as `one_kernel`: also those of a gradient."""
+
+    def fused(equation: JaxprEqn, values: jaxprs.Environment) -> list[Any] | None:
+        if not jaxprs.is_scan(equation):
+            return None
+        operands = [jaxprs.read(values, atom) for atom in equation.invars]
+        return one_kernel(partial(jaxprs.apply, equation), operands)
+
+    graph = jaxprs.trace(function, *args)
+    return graph.result(jaxprs.run(graph.equations, graph.bound(*args), fused))
+
+
+def stored(tree: Tree) -> Tree:
+    """Have `tree` computed by loops of its own, not again and unvectorised inside each consumer."""
+    if not on_cpu():
+        return tree
+    return jax.tree.map(lax.optimization_barrier, tree)
+
+
+@cache
+def _binder() -> Callable[..., list[Any]] | None:
+    """What applies the primitive, if this JAX still has all that it is built from."""
+    try:
+        from pgjax._xla.fusion_primitive import bind, rehearse
+
+        rehearse()
+    except Exception as error:  # an unstable interface can change in any way
+        message = "pgjax cannot fuse loops on JAX %s, so it runs more slowly on a CPU: %r"
+        logging.getLogger(__name__).warning(message, jax.__version__, error)
+        return None
+    return bind

@@ -1,0 +1,98 @@
+"""`lax.scan`, arranged so that a small body runs fast on a CPU."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from pgjax import trees
+from pgjax._xla import jaxprs
+from pgjax._xla.algebra import simplified, vectorised_exp
+from pgjax._xla.fusion import one_kernel
+from pgjax._xla.machine import on_cpu
+from pgjax.trees import Tree
+
+Mode = Literal["narrow", "wide", "nested", "differentiable"]
+
+
+def scan(
+    body: Callable[[Tree, Tree], tuple[Tree, Tree]],
+    start: Tree,
+    rows: Tree,
+    *,
+    reverse: bool = False,
+    mode: Mode = "narrow",
+) -> tuple[Tree, Tree]:
+    """`lax.scan`, with the costly work that does not need the carry done before the loop.
+
+    A model's `log(sigma)` is then taken once, and its `lgamma(y + 1)` for all times at once.
+    The `mode` changes only the speed:
+
+    - "wide": under a `vmap` over many lanes, which vectorise well inside the loop.
+    - "nested": inside another `scan`, where only `rows[0]` is known before the outer loop.
+    - "differentiable": under a gradient, after which `with_fused_loops` can fuse it.
+    """
+    shapes = start, trees.row_shapes(rows)
+    graph = jaxprs.trace(simplified(body, *shapes), *shapes)
+    carry_vars, row_vars = graph.inputs
+    early = len(jax.tree.leaves(rows[0] if mode == "nested" else rows))
+    once, in_bulk, inside = _partition(graph, carry_vars + row_vars[early:], row_vars[:early], mode)
+    constants = jaxprs.run(once, graph.constants)
+    made = {v for equation in in_bulk for v in equation.outvars}
+    passed = [v for v in jaxprs.used_by(inside, graph.outputs) if v in made]
+
+    def prepare(row: list[Any]) -> list[Any]:
+        values = jaxprs.run(in_bulk, constants | dict(zip(row_vars, row, strict=False)))
+        return [values[v] for v in passed]
+
+    rewrite = vectorised_exp if mode == "narrow" else None
+
+    def step(carry: Tree, row: list[Any]) -> tuple[Tree, Tree]:
+        given = zip(carry_vars + row_vars + passed, jax.tree.leaves(carry) + row, strict=True)
+        return graph.result(jaxprs.run(inside, constants | dict(given), rewrite))
+
+    def loop(start: Tree, leaves: list[Any]) -> tuple[Tree, Tree]:
+        return lax.scan(step, start, leaves, reverse=reverse)
+
+    leaves = jax.tree.leaves(rows)
+    if passed:
+        leaves = leaves + jax.vmap(prepare)(leaves[:early])
+    return one_kernel(loop, start, leaves) if mode in ("narrow", "wide") else loop(start, leaves)
+
+
+def each(function: Callable[[Tree], Tree], rows: Tree) -> Tree:
+    """`function` of each row, where one row is work enough to fill a CPU's vectors."""
+    return lax.map(function, rows) if on_cpu() else jax.vmap(function)(rows)
+
+
+def _partition(
+    graph: jaxprs.Graph, late: list[Any], early: list[Any], mode: Mode
+) -> tuple[list[JaxprEqn], list[JaxprEqn], list[JaxprEqn]]:
+    """Split a loop body into what to run once, for all `early` rows at once, and in the loop."""
+    equations = graph.equations
+    effects = [v for equation in equations if equation.effects for v in equation.outvars]
+    carried, by_row = (jaxprs.downstream(sources, equations) for sources in (late + effects, early))
+    free = [e for e in equations if not e.effects and carried.isdisjoint(e.outvars)]
+
+    def is_costly(equation: JaxprEqn) -> bool:
+        names = {e.primitive.name for e in jaxprs.nested([equation])}
+        if mode == "differentiable" and not names.isdisjoint({"gather", "dynamic_slice"}):
+            return True  # inside the loop, each step would add to the gradient of the whole table
+        if mode == "wide" and not by_row.isdisjoint(equation.outvars):
+            return not names.isdisjoint({"lgamma", "rem"})
+        return not names <= jaxprs.CHEAP
+
+    costly = [v for equation in free if is_costly(equation) for v in equation.outvars]
+    # Cheap follow-up work goes along, so that few arrays cross into the loop.
+    no_growth = [e for e in free if jaxprs.largest(e.outvars) <= jaxprs.largest(e.invars)]
+    followers = jaxprs.downstream(by_row.intersection(costly), no_growth if mode != "wide" else [])
+    constant = jaxprs.downstream(graph.constants, no_growth) - by_row - graph.constants.keys()
+    moved = jaxprs.needed_for([*costly, *followers, *constant], free)
+    moved_ids = set(map(id, moved))
+    return (
+        [e for e in moved if by_row.isdisjoint(e.outvars)],
+        [e for e in moved if not by_row.isdisjoint(e.outvars)],
+        [e for e in equations if id(e) not in moved_ids],
+    )

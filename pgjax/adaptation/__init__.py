@@ -1,0 +1,1 @@
+"""Finding the posterior, and choosing a sampler for it."""

@@ -1,0 +1,410 @@
+"""Which sampler runs, and when warm-up revises that. Nothing else asks which one is running.
+
+Every choice is exact, so the thresholds decide only speed. They rest on counts, never on the clock,
+so that runs repeat.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from pgjax import trees
+from pgjax.adaptation import initialisation, mixing, search
+from pgjax.adaptation.initialisation import Point, Points
+from pgjax.adaptation.landscapes import Landscape
+from pgjax.adaptation.options import Options
+from pgjax.adaptation.search import Mode
+from pgjax.adaptation.twist_trial import TwistTrial, only_mode
+from pgjax.model.parameters import dimension, positions
+from pgjax.model.target import ModelTarget
+from pgjax.samplers import (
+    ConditionalSMC,
+    Cycle,
+    DiscreteGibbs,
+    Enumeration,
+    Hamiltonian,
+    Mix,
+    ParticleMarginal,
+    Repeat,
+    Sampler,
+    TransportHamiltonian,
+    TwistedSMC,
+    UserUpdate,
+)
+from pgjax.samplers.protocol import Start, Tuning, by_chain
+from pgjax.samplers.window import Window
+from pgjax.structure.continuous import continuous_part, has_both_parts
+from pgjax.structure.finite import lattice_of
+from pgjax.twisting.anchor import located, still_anchor
+from pgjax.twisting.transport_fit import TransportFit
+
+# Where windows end, as shares of warm-up. A metric needs more rounds, to find unequal scales.
+_WINDOWS = (0.03, 0.15, 0.3, 0.6, 1.0)
+_METRIC_WINDOWS = (0.01, 0.02, 0.03, 0.05, 0.08, 0.12, 0.2, 0.3, 0.45, 0.6, 0.85, 1.0)
+_FIRST_REVISION, _SETTLED, _LAST_REVISION = 0.15, 0.3, 0.6  # a new sampler needs time to tune
+_PLENTY = 1900  # draws in a window, as many chains have in the first
+_SHORTEST_SEARCHED = 20  # iterations of warm-up; an anchor that is never checked could trap a chain
+_SEARCHES = 4
+
+_MOST_TRIED = 16  # parameters; past this, independent tries are rarely accepted
+_MOST_TRIED_LINKS, _MOST_SUMMED_LINKS = 100, 256  # the forward algorithm costs as much as these
+_WIDE, _WIDE_AT_A_FIXED_THETA = 8, 5  # coordinates, from which a twist for each θ costs too much
+
+_WORST_VARIANCE = 2.0  # of a step's log weight, past which a twist is no better than none
+_BLOCK_VARIANCE = 0.25  # of the log weight between two resamplings
+_TAIL_EXCESS = 1.0  # in a step's mean log weight at three times the noise: the twist is too narrow
+_COMMON_ELSEWHERE = 0.05  # of the times of plain filters' paths: a second mode that matters
+
+_MOST_PARTICLES, _MOST_PARTICLE_STEPS = (
+    1024,
+    1 << 22,
+)  # in a sweep; past them weights leave the cache
+_FEWEST_MARGINAL, _FIRST_MARGINAL, _MOST_MARGINAL = 32, 128, 8192  # particles
+_LARGEST_JUMP = 8  # in particles, past which a search with the smaller number means little
+_DEAR_FILTER, _DEAREST_FILTER = 20_000, 50_000  # particle steps: fewer tries; minutes for a run
+_PINNED = 0.93  # the correlation of successive draws, from which θ needs some 30 for a new one
+_DRAWS_PER_EFFECTIVE, _MOST_REPEATED_WORK = 4, 500_000  # so a default run converges in seconds
+
+Kind = TypeVar("Kind")
+
+
+class Choice(NamedTuple):
+    sampler: Sampler
+    reason: str  # follows "because"
+    chains: Start
+
+
+class Policy:
+    def __init__(self, key: Array, target: ModelTarget, options: Options, length: int) -> None:
+        """For a warm-up of this `length`. Raises if the options do not suit `target`."""
+        self._key, self._target, self._options, self._length = key, target, options, length
+        layout = target.layout
+        self._given: list[Sampler] = [UserUpdate(options.update)] if options.update else []
+        self.users_own = [*self._given, options.sampler]
+        drawn = Cycle(self._given).moves(target)
+        self._names = tuple(name for name in layout.continuous if name not in drawn)
+        discrete = tuple(n for n in layout.parameters if n not in (*drawn, *self._names))
+        if discrete and not options.sampler:
+            self._given.append(DiscreteGibbs(discrete))
+        self._is_few = dimension(target, layout.continuous) <= _MOST_TRIED
+        self._is_mixed = has_both_parts(target)
+
+        method = options.method or ("trace" if layout.memory is None else "backward")
+        method = "trace" if method == "marginal" else method
+        # Tracing loses the early path to resampling, so it needs a scheme that resamples little.
+        # That one also reads its weights in order, which counts once they outgrow the cache.
+        ordered = method == "trace" or (options.num_particles or 0) > _MOST_PARTICLES
+        resampling = options.resampling or ("systematic" if ordered else "multinomial")
+        self._sweep = ConditionalSMC(options.num_particles or 16, method, resampling)
+
+        part = continuous_part(target, jax.eval_shape(target.blank_path))[0]
+        wanted = options.guide and options.method != "marginal" and length >= _SHORTEST_SEARCHED
+        possible = part.layout.gaussian_size > 0 and not (self._is_mixed and layout.memory is None)
+        self._can_twist = wanted and possible
+        self._twists_later = self._can_twist and (self._is_mixed or not self._is_few)
+        self._check()
+
+    def begin(self, rng: np.random.Generator, points: Points, num_chains: int) -> Choice:
+        """The first rule that fits. A sampler that the user gave starts where that one would."""
+        rules = self._transported, self._twisted, self._integrated, self._plain
+        choice = next(c for rule in rules if (c := rule(rng, points, num_chains)))
+        if self._options.sampler:
+            chains = choice.chains._replace(learnt={})
+            return self._choice([self._options.sampler], "you chose it", chains)
+        return choice
+
+    def window_end(self, tuning: Tuning, iteration: int) -> float:
+        """The share of warm-up at which the window from this `iteration` on ends."""
+        shares = _METRIC_WINDOWS if by_chain(tuning) or self._options.sampler else _WINDOWS
+        return next(s for s in shares if round(s * self._length) >= iteration + 5 or s == 1)
+
+    def revised(
+        self, rng: np.random.Generator, sampler: Sampler, tuning: Tuning, window: Window
+    ) -> Choice | None:
+        """None if `sampler` should go on. An empty reason leaves the old one standing."""
+        if self._options.sampler:
+            return None
+        (theta, path), learnt = window.chains, {type(s): own for s, own in sampler.leaves(tuning)}
+        chains = Start(theta, path, window.z[:, -1], window.draws.std(0) + 1e-6, learnt=learnt)
+        if window.share > _LAST_REVISION:
+            return self._repeated(sampler, window, chains)
+        if not self._is_informed(tuning, window):
+            return None
+        if marginal := _find(sampler, ParticleMarginal):
+            sticks = window.share >= _SETTLED and mixing.correlation(window) > 0.75
+            more = self._marginal(marginal.num_particles * (1 + sticks))
+            return (
+                None if more == marginal else Choice(sampler.replaced(marginal, more), "", chains)
+            )
+        if _find(sampler, TransportHamiltonian):
+            return self._untransported(rng, window, chains)
+        sweep, twisted = _find(sampler, ConditionalSMC), _find(sampler, TwistedSMC)
+        began = window.share - window.z.shape[1] / self._length
+        if sweep and not twisted and began < _SETTLED - 0.01 and window.share >= _SETTLED:
+            choice = self._twisted_later(rng, window, chains) or self._unpinned(rng, window, chains)
+            if choice:
+                return choice
+        return self._renewing_more(sampler, window, chains) if sweep or twisted else None
+
+    def is_tuned(self, sampler: Sampler, tuning: Tuning, window: Window) -> bool:
+        """Whether warm-up may end early. A metric, or a plain sweep's particles, need all of it."""
+        needs_all = self._options.sampler or (by_chain(tuning) and self._names)
+        if needs_all or (_find(sampler, ConditionalSMC) and not _find(sampler, TwistedSMC)):
+            return False
+        settled = window.share >= _SETTLED or len(window.draws) >= _PLENTY
+        return (
+            window.share <= _LAST_REVISION
+            and self._is_informed(tuning, window)
+            and (settled or not mixing.is_skewed(window))
+            and mixing.correlation(window) < (0.7 if _find(sampler, ParticleMarginal) else 0.4)
+        )
+
+    def _check(self) -> None:
+        target, options = self._target, self._options
+        own = options.sampler or (
+            self._marginal(0) if options.method == "marginal" else self._sweep
+        )
+        moved = Cycle([*self._given, own]).moves(target)
+        if options.sampler and (still := [n for n in target.layout.parameters if n not in moved]):
+            raise ValueError(
+                f"The sampler never moves {still}. Put it in a Cycle with one that does, such as "
+                "Hamiltonian or DiscreteGibbs."
+            )
+
+    def _is_informed(self, tuning: Tuning, window: Window) -> bool:
+        plenty = len(window.draws) >= _PLENTY and bool(self._names) and not by_chain(tuning)
+        return window.z.shape[1] >= 10 and (window.share >= _FIRST_REVISION or plenty)
+
+    def _choice(self, parts: Sequence[Sampler], reason: str, chains: Start) -> Choice:
+        return Choice(Cycle([*self._given, *parts]), reason, chains)
+
+    # The rules for a first sampler, each of which returns None if it does not suit the model.
+
+    def _transported(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
+        target, least = self._target, _WIDE if self._names else _WIDE_AT_A_FIXED_THETA
+        wide = (target.layout.later.size or 0) >= least and not self._is_mixed
+        if not (wide and self._can_twist and self._options.is_free):
+            return None
+        first, other = points(2)
+        fit, z = TransportFit(target, first.theta, self._names), first.z[self._moved]
+        if (mode := fit.only_mode(z, first.coordinates, other.coordinates)) is None:
+            return None
+        chains = initialisation.at([first], count, 0.1)._replace(anchor=still_anchor(mode, first.z))
+        sampler = TransportHamiltonian(names=self._names)
+        with contextlib.suppress(ValueError):  # there is no map
+            tuning = sampler.start(self._key, target, chains)
+            paths, possible = fit.paths(rng, tuning[0], count)
+            chains = chains._replace(path=paths, learnt={type(sampler): tuning})
+            reason = "the state is too wide for particles"
+            return self._choice([sampler], reason, chains) if possible.all() else None
+
+    def _twisted(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
+        if not self._can_twist or self._twists_later:
+            return None
+        if not (mode := only_mode(rng, self._target, points(_SEARCHES))):
+            return None
+        trial = TwistTrial(rng, self._target, mode)
+        if not ((verdict := self._verdict(trial, points)) and (found := trial.around(count))):
+            return None
+        return self._with_twist(*verdict, found)
+
+    def _integrated(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
+        target, options, layout = self._target, self._options, self._target.layout
+        lattice = lattice_of(target) if options.is_free else None
+        links = lattice.later.into.size if lattice else 0
+        pinned = layout.is_simulator or (layout.memory is None and options.method is None)
+        if lattice and not (self._names and links > _MOST_SUMMED_LINKS):
+            tries = 32 * bool(self._names and self._is_few and links <= _MOST_TRIED_LINKS)
+            sampler = Enumeration(names=self._names, num_tries=tries)
+            reason = "the states are few enough to be summed out"
+        elif (pinned or options.method == "marginal") and self._names and not self._twists_later:
+            sampler = self._marginal(_FIRST_MARGINAL)
+            reason = "you asked for it" if options.method else "the path would pin the parameters"
+        else:
+            return None
+        if sampler.num_tries and self._length >= _SHORTEST_SEARCHED:
+            own = points(_SEARCHES, insist=bool(lattice))
+            tuned, modes = self._searched(rng, sampler, own)
+            likelihood, chains = sampler.likelihood(target), initialisation.at(own, count, 0.2)
+            if modes and (found := initialisation.around(rng, likelihood, modes, chains)):
+                return self._choice([tuned], reason, found)
+        if isinstance(sampler, Enumeration):
+            sampler = replace(sampler, num_tries=0)
+        return self._choice([sampler], reason, initialisation.at(points(count), count, 0.2))
+
+    def _plain(self, rng: np.random.Generator, points: Points, count: int) -> Choice:
+        """The chains keep their own starts, so that R-hat can show several modes."""
+        asked = not self._options.guide or self._length < _SHORTEST_SEARCHED
+        reason = "your options leave no guide" if asked else "no Gaussian guide fits the states"
+        chains = initialisation.at(points(count), count, 1.0)
+        return self._choice([Hamiltonian(names=self._names), self._sweep], reason, chains)
+
+    # The revisions.
+
+    def _twisted_later(
+        self, rng: np.random.Generator, window: Window, chains: Start
+    ) -> Choice | None:
+        """At the posterior that plain sweeps have found, where no search was possible."""
+        if not self._twists_later:
+            return None
+        theta, path = trees.on_host(window.chains, 0)
+        part, own = continuous_part(self._target, path)
+        trial = TwistTrial(rng, part, _mode_of(window, located(part, theta, own)))
+        verdict = self._verdict(trial, Points(self._key, self._target, [{}]))
+        return verdict and self._with_twist(*verdict, trial.here(chains))
+
+    def _untransported(
+        self, rng: np.random.Generator, window: Window, chains: Start
+    ) -> Choice | None:
+        """A twist for each θ in the place of the frozen one, if that would miss a tail."""
+        transport = chains.learnt[TransportHamiltonian][0]
+        mode = _mode_of(window, transport.mode)
+        if not TransportFit(self._target, mode.theta, self._names).misses_a_tail(rng, transport):
+            return None
+        trial = TwistTrial(rng, self._target, mode)
+        verdict = self._verdict(trial, Points(self._key, self._target, [{}]))
+        return self._with_twist(*verdict or (1, False), trial.here(chains))
+
+    def _unpinned(self, rng: np.random.Generator, window: Window, chains: Start) -> Choice | None:
+        """A marginal move, for a θ that the path pins, if filters of a bearable size will do."""
+        pinned = mixing.correlation(window) > _PINNED or window.update_rate.min() < 0.02
+        if not (pinned and self._options.is_free and self._names and self._is_few):
+            return None
+        sampler, mode = self._marginal(_FIRST_MARGINAL), _mode_of(window, None)
+        if self._particles_needed(rng, sampler, mode) * self._target.length > _DEAREST_FILTER:
+            return None
+        point = Point(mode.theta, None, mode.centre, 5 * chains.scale, None)
+        sampler, modes = self._searched(rng, sampler, [point])
+        reason = "the path pinned the parameters"
+        return self._choice([sampler], reason, chains._replace(modes=modes)) if modes else None
+
+    def _renewing_more(self, sampler: Sampler, window: Window, chains: Start) -> Choice | None:
+        """Spend more where the path changed too rarely."""
+        sweep, twisted = _find(sampler, ConditionalSMC), _find(sampler, TwistedSMC)
+        fewest = min(s.num_particles for s in (sweep, twisted and twisted.sweep) if s)
+        rate, fixed = window.update_rate / (1 - 1 / fewest), self._options.num_particles
+        if rate.min() > 0.15 and np.quantile(rate, 0.1) > 0.4:
+            return None
+        if sweep:
+            most = min(_MOST_PARTICLES, _MOST_PARTICLE_STEPS // self._target.length)
+            size = min(sweep.num_particles * (4 if rate.min() > 0.02 else 8), most)
+            more = replace(sweep, num_particles=fixed or max(size, sweep.num_particles))
+            return None if more == sweep else Choice(sampler.replaced(sweep, more), "", chains)
+        assert twisted is not None
+        if twisted.sweep.stride == 1:
+            return self._with_twist(1, False, chains, twisted.sweep.num_particles)
+        return self._with_twist(1, True, chains, 16)
+
+    def _repeated(self, sampler: Sampler, window: Window, chains: Start) -> Choice | None:
+        """Where cheap iterations mix slowly, a draw takes several."""
+        if window.z.shape[1] < 100 or not self._options.is_free:
+            return None
+        wanted = mixing.draws_per_effective(window) / _DRAWS_PER_EFFECTIVE
+        affordable = _MOST_REPEATED_WORK / work(self._target, sampler)
+        count = 2 ** round(np.log2(max(min(wanted, affordable), 1))) if wanted >= 3 else 1
+        count = min(count * getattr(sampler, "count", 1), 32)
+        return Choice(Repeat(vars(sampler)["parts"], count), "", chains) if count > 1 else None
+
+    # What several rules share.
+
+    @property
+    def _moved(self) -> np.ndarray:
+        return positions(self._target, self._names)
+
+    def _verdict(self, trial: TwistTrial, points: Points) -> tuple[int, bool] | None:
+        """The stride, and whether the twist needs no plain sweep beside it; None if useless."""
+        if not np.fmin(trial.variances, 10 * _WORST_VARIANCE).mean() < _WORST_VARIANCE:
+            return None
+        paths = [] if self._is_mixed else points.filtered(trial.theta)
+        elsewhere = trial.other_modes(paths)
+        if paths and elsewhere[: len(paths)].mean() > _COMMON_ELSEWHERE:
+            return None
+        usual = np.fmin(trial.variances, _BLOCK_VARIANCE).mean()  # a bad time spoils only its block
+        stride = next(k for k in (32, 12, 4, 1) if k == 1 or k * usual < _BLOCK_VARIANCE)
+        doubted = self._is_mixed or elsewhere.any() or (trial.tail_excess() > _TAIL_EXCESS).any()
+        return stride, not doubted
+
+    def _with_twist(self, stride: int, alone: bool, chains: Start, size: int = 8) -> Choice:
+        layout, options, method = self._target.layout, self._options, self._sweep.method
+        if stride > 1 and method != "trace":
+            stride = max(stride, layout.memory or 1)
+        if stride >= layout.length or (method == "trace" and layout.is_panel):
+            stride = 1
+        resampling = options.resampling or "killing"
+        sweep = ConditionalSMC(options.num_particles or size, method, resampling, stride)
+        tried = 0 < dimension(self._target, self._names) <= _MOST_TRIED
+        tries = tried * (32 if layout.gaussian_size <= 3 else 8)
+        twisted = TwistedSMC(sweep, names=self._names if tried or alone else (), num_tries=tries)
+        if alone:
+            return self._choice([twisted], "a Gaussian guide fits the states", chains)
+        parts = [Hamiltonian(names=self._names), twisted, self._sweep]
+        if self._is_mixed:
+            return self._choice(parts, "a Gaussian guide fits only the continuous part", chains)
+        parts[1] = Mix([twisted, Cycle([])])
+        return self._choice(parts, "a Gaussian guide alone could miss a tail or a mode", chains)
+
+    def _marginal(self, needed: float) -> ParticleMarginal:
+        """With about the `needed` particles. Each new number compiles again, so few occur."""
+        length = self._target.length
+        most = max(min(_MOST_MARGINAL, _MOST_PARTICLE_STEPS // 8 // length), _FEWEST_MARGINAL)
+        size = min(2 ** round(np.log2(max(needed, _FEWEST_MARGINAL))), most)
+        size, resampling = self._options.num_particles or size, self._options.resampling
+        tries = 5 if size * length > _DEAR_FILTER else 8
+        return ParticleMarginal(
+            size, resampling or "systematic", names=self._names, num_tries=tries
+        )
+
+    def _particles_needed(self, rng: np.random.Generator, now: ParticleMarginal, at: Mode) -> float:
+        """For a variance of 1 in log Ẑ (Doucet, Pitt, Deligiannidis and Kohn, 2015)."""
+        return now.num_particles * Landscape(
+            now.likelihood(self._target), at.theta, at.centre
+        ).variance(rng)
+
+    def _searched(
+        self, rng: np.random.Generator, sampler: ParticleMarginal | Enumeration, points: list[Point]
+    ) -> tuple[Sampler, list[Mode]]:
+        """The modes of the posterior, and `sampler` with enough particles for the highest."""
+        starts, factor = [(p.theta, p.z) for p in points], np.diag(0.2 * points[0].prior_scale)
+        while True:
+            noisy, likelihood = (
+                isinstance(sampler, ParticleMarginal),
+                sampler.likelihood(self._target),
+            )
+            modes = search.find_modes(
+                rng, (Landscape(likelihood, *s, noisy) for s in starts), factor
+            )
+            if not (modes and isinstance(sampler, ParticleMarginal)):
+                return sampler, modes
+            best, old = modes[0], sampler.num_particles
+            needed = self._particles_needed(rng, sampler, best)
+            sampler = self._marginal(min(needed, _LARGEST_JUMP * old))
+            if needed <= _LARGEST_JUMP * old or sampler.num_particles == old:
+                return sampler, modes[:1]
+            starts, factor = [(best.theta, best.centre)], 2 * best.factor
+
+
+def work(target: ModelTarget, sampler: Sampler) -> int:
+    """Roughly what an iteration costs, in steps of a particle with one coordinate."""
+    layout = target.layout
+    width = sum(leaf.size for leaf in jax.tree.leaves(layout.draw)) + 4 * layout.demand.keys
+    return (sampler.cost(target) + 1) * width * layout.length
+
+
+def only_filters(sampler: Sampler) -> bool:
+    """Whether no transition is ever scored, so that its rounding does not matter."""
+    return all(isinstance(s, ParticleMarginal | UserUpdate) for s, _ in sampler.leaves())
+
+
+def _find(sampler: Sampler, kind: type[Kind]) -> Kind | None:
+    return next((leaf for leaf, _ in sampler.leaves() if isinstance(leaf, kind)), None)
+
+
+def _mode_of(window: Window, path: np.ndarray | None) -> Mode:
+    """Where the draws lie."""
+    factor, theta = np.diag(window.draws.std(0) + 1e-30), trees.on_host(window.chains.theta, 0)
+    return Mode(window.draws.mean(0), factor, path, 0.0, theta)

@@ -1,0 +1,1 @@
+"""Tables, calendars and panels, and labelled results."""

@@ -1,1 +1,0 @@
-"""The ways to write a model. Each produces a `FeynmanKac` target."""

@@ -1,1 +1,0 @@
-"""What users call to fit a model, and what they get back."""

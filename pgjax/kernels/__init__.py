@@ -1,1 +1,0 @@
-"""Pure particle Gibbs kernels. They see only a `FeynmanKac` target."""

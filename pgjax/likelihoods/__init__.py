@@ -1,0 +1,1 @@
+"""Ways to integrate the path out, which the search and the samplers share."""

@@ -1,0 +1,1 @@
+"""From a user's functions or NumPyro model to one `FeynmanKac` target."""

@@ -1,1 +1,0 @@
-"""Moves of θ that leave the joint posterior invariant."""

@@ -1,0 +1,253 @@
+"""Particle Gibbs as a kernel for NumPyro's `MCMC`, over the same iteration as `sample`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from numpyro.infer.mcmc import MCMCKernel
+from numpyro.util import is_prng_key
+
+from pgjax import trees
+from pgjax._xla.loops import each
+from pgjax._xla.tracing import eval_context, is_traced
+from pgjax.adaptation.options import Options
+from pgjax.data import arrays
+from pgjax.data.labels import STATE
+from pgjax.distributions.coordinates import hull_bijector
+from pgjax.distributions.validity import Law
+from pgjax.model.scan_model import scan_target
+from pgjax.model.state_space import StateSpaceModel
+from pgjax.model.target import ModelTarget
+from pgjax.run.chunks import Run
+from pgjax.run.group import iterate
+from pgjax.run.precision import single_precision_suffices
+from pgjax.run.problem import once, pose
+from pgjax.run.warmup import Warmup
+from pgjax.samplers.protocol import Chain, Sampler, Tuning, by_chain, with_own
+from pgjax.smc.feynman_kac import Theta, Update
+from pgjax.structure.noiseless import as_it_is, reducer
+
+_PILOT_CHAINS = 4
+_SEPARATING = 25  # iterations that part chains with nearly independent draws from a common start
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Static:
+    """`MCMC` compiles again when this changes."""
+
+    sampler: Sampler
+    reading: Any  # of the model
+
+
+class ParticleGibbsState(NamedTuple):
+    """An unavailable sweep sets `diverging`, and fills `z` with NaN or the lowest integer."""
+
+    i: Array
+    z: Theta  # the latent sites, on their own scale
+    accept_prob: Array  # whether θ moved; its mean is the acceptance rate
+    path_change: Array  # the share of times at which the sweep renewed the path
+    potential_energy: Array  # minus the joint log density
+    diverging: Array
+    chain: Chain
+    static: _Static
+    tuning: Tuning
+    idle: Array  # the number of warm-up iterations that the pilot chains have made unnecessary
+    rng_key: Array
+
+
+class ParticleGibbs(MCMCKernel):
+    """`MCMC(ParticleGibbs(model))` in place of `MCMC(NUTS(model))`.
+
+    `model` is a NumPyro model whose hidden path is drawn in `numpyro.contrib.control_flow.scan`,
+    or a `StateSpaceModel`, which is run as `mcmc.run(key, y, inputs)`. The options are those of
+    `sample`.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any] | StateSpaceModel,
+        *,
+        num_particles: int | None = None,
+        method: str | None = None,
+        resampling: str | None = None,
+        guide: bool = True,
+        update: Update | None = None,
+        sampler: Sampler | None = None,
+    ) -> None:
+        if not (callable(model) or isinstance(model, StateSpaceModel)):
+            raise TypeError(f"model must be a NumPyro model or a StateSpaceModel, not {model!r}.")
+        self._model = model
+        self._options = Options(num_particles, method, resampling, guide, update, sampler).checked()
+        self._reduced: Callable[[ModelTarget], ModelTarget] = as_it_is
+        self._sample_fn = None  # `MCMC` reads this to learn whether `init` has run
+
+    @property
+    def model(self) -> Callable[..., Any] | None:
+        return self._model if callable(self._model) else None
+
+    @property
+    def sample_field(self) -> str:
+        return "z"
+
+    @property
+    def default_fields(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return "z", "diverging"
+
+    def init(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self, rng_key: Array, num_warmup: int, init_params: Any, model_args: Any, model_kwargs: Any
+    ) -> ParticleGibbsState:
+        """Tune on pilot chains, and start from one of them. `init_params` are unconstrained."""
+        if any(is_traced(leaf) for leaf in jax.tree.leaves((model_args, model_kwargs))):
+            raise TypeError(
+                "ParticleGibbs chooses its particles and moves from the data, so the model's "
+                "arguments cannot be traced. Call mcmc.run outside jit and vmap."
+            )
+        # With parallel chains this method is itself traced, but the arguments are not.
+        with eval_context():
+            whole = once(functools.partial(self._whole_target, model_args, model_kwargs))
+            self._reduced = reducer(whole)
+            target = self._reduced(whole())
+            run = _pilot(
+                _Hashed(target), self._options.reading(target), num_warmup, jnp.result_type(float)
+            )
+        settled = run.warmed_up_at != num_warmup and init_params is None
+        idle = max(num_warmup - _SEPARATING, 0) if settled else 0
+        self._sample_fn = self.sample
+        static = _Static(run.sampler, target.program.reading)
+        return _start(rng_key, init_params, target, static, run.tuning, run.chains, idle)
+
+    def sample(self, state: Any, model_args: Any, model_kwargs: Any) -> ParticleGibbsState:
+        target = self._target(model_args, model_kwargs)
+        if is_prng_key(state.rng_key):
+            return _step(target, state)
+        return each(functools.partial(_step, target), state)
+
+    def postprocess_fn(self, model_args: Any, model_kwargs: Any) -> Callable[[Theta], Theta]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return functools.partial(_all_sites, self._target(model_args, model_kwargs))
+
+    def _target(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelTarget:
+        return self._reduced(self._whole_target(args, kwargs))
+
+    def _whole_target(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelTarget:
+        if not isinstance(self._model, StateSpaceModel):
+            arrays.check_precision(
+                [a for a in jax.tree.leaves((args, kwargs)) if getattr(a, "ndim", 0)]
+            )
+            return scan_target(self._model, args, kwargs)
+        problem = pose(self._model, *args, **kwargs, reduce=False)
+        arrays.check_precision(problem.observed[:2])
+        return problem.build()
+
+
+class _Hashed:
+    """A target that compares by its program and the values of its data."""
+
+    def __init__(self, target: ModelTarget) -> None:
+        leaves, structure = jax.tree.flatten(target)
+        self.target, self._key = target, (structure, *((a.shape, a.tobytes()) for a in leaves))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Hashed) and self._key == other._key
+
+
+@functools.lru_cache(maxsize=1)
+def _pilot(hashed: _Hashed, options: Options, num_warmup: int, precision: Any) -> Run:
+    """`MCMC` calls `init` for each chain, and all must get one plan: hence a fixed key.
+
+    The devices and hosts are `MCMC`'s to use.
+    """
+    warmup = Warmup(
+        jax.random.key(0), hashed.target, options, num_warmup, may_end_early=True, alone=True
+    )
+    run = warmup.finish(warmup.begin(_PILOT_CHAINS))
+    if precision == jnp.float32 and not single_precision_suffices(hashed.target, run):
+        raise ValueError(
+            "This model's log density is not accurate in 32-bit floats. Call "
+            "jax.config.update('jax_enable_x64', True) first."
+        )
+    return run
+
+
+@jax.jit
+def _start(
+    key: Array,
+    given: Any,
+    target: ModelTarget,
+    static: _Static,
+    tuning: Tuning,
+    pilots: Chain,
+    idle: int,
+) -> ParticleGibbsState:
+    def start(key: Array, given: Any) -> ParticleGibbsState:
+        key, choice = jax.random.split(key)
+        pilot = jax.random.randint(choice, (), 0, _PILOT_CHAINS)
+        chain, own = trees.take((pilots, by_chain(tuning)), pilot)
+        chain = chain._replace(theta=_with_given(target, chain.theta, given or {}))
+        zero, count = jnp.zeros(()), jnp.zeros((), int)
+        z, energy = _latent_sites(target, chain), -target.log_joint(*chain)
+        rest = chain, static, with_own(tuning, own), count + idle, key
+        return ParticleGibbsState(count, z, zero, zero, energy, zero > 0, *rest)
+
+    return start(key, given) if is_prng_key(key) else jax.vmap(start)(key, given)
+
+
+def _with_given(target: ModelTarget, theta: Theta, given: dict[str, Array]) -> Theta:
+    if unknown := sorted(given.keys() - theta.keys()):
+        raise ValueError(
+            f"init_params has {unknown}, but the parameters are {list(theta)}. The path always "
+            "starts from a filter: remove its sites."
+        )
+
+    def choose(name: str, law: Law) -> Array:
+        if name not in given or target.layout.parameters[name].discrete:
+            return given.get(name, theta[name])
+        return hull_bijector(law).transform(given[name])
+
+    values = {name: site.value for name, site in target.head(choose)[0].latent.items()}
+    return target.layout.checked_parameters(values, "init_params")
+
+
+@jax.jit
+def _step(target: ModelTarget, state: ParticleGibbsState) -> ParticleGibbsState:
+    def move() -> ParticleGibbsState:
+        key, next_key = jax.random.split(state.rng_key)
+        chain, info, _ = iterate(key, target, state.static.sampler, state.tuning, state.chain)
+        failed, z = info.failed_at >= 0, _latent_sites(target, chain)
+        return state._replace(
+            z=trees.select(failed, jax.tree.map(unusable, z), z),
+            accept_prob=jnp.asarray(jnp.nan if info.accepted is None else info.accepted, float),
+            path_change=info.changed.mean(dtype=float),
+            potential_energy=-target.log_joint(*chain),
+            diverging=failed,
+            chain=chain,
+            rng_key=next_key,
+        )
+
+    return lax.cond(state.i < state.idle, lambda: state, move)._replace(i=state.i + 1)
+
+
+def unusable(like: Array) -> Array:
+    integer = jnp.issubdtype(like.dtype, jnp.integer)
+    return jnp.full_like(like, jnp.iinfo(like.dtype).min if integer else jnp.nan)
+
+
+def _latent_sites(target: ModelTarget, chain: Chain) -> Theta:
+    draws = target.layout.draws_by_site(chain.path)
+    if shared := sorted(draws.keys() & chain.theta.keys()):
+        raise ValueError(f"{shared} names both a parameter and a state. Rename one of them.")
+    return chain.theta | draws
+
+
+@jax.jit
+def _all_sites(target: ModelTarget, z: Theta) -> Theta:
+    theta = {name: z[name] for name in target.layout.parameters}
+    posterior, states = target.outputs(theta, target.layout.path_from_sites(z))
+    return posterior | trees.named(states, STATE)

@@ -1,0 +1,130 @@
+"""Warm-up: the policy chooses a sampler, which tunes itself. Nothing adapts afterwards."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import jax
+import numpy as np
+from jax import Array
+
+from pgjax.adaptation.initialisation import Points
+from pgjax.adaptation.options import Options
+from pgjax.adaptation.policy import Choice, Policy
+from pgjax.adaptation.recall import recalled
+from pgjax.model.target import ModelTarget
+from pgjax.run.chunks import Run, advance
+from pgjax.run.group import Chunk
+from pgjax.samplers.protocol import Chain, by_chain, with_own
+from pgjax.samplers.window import Window, gathered
+from pgjax.trees import Tree
+
+
+class Warmup:
+    """Each window depends only on the `Run` before it, so warm-up can pause between them.
+
+    If it `may_end_early`, it does so as soon as the draws are nearly independent. For `alone`, see
+    `advance`.
+    """
+
+    def __init__(
+        self,
+        key: Array,
+        target: ModelTarget,
+        options: Options,
+        length: int,
+        given: Sequence[Tree] = ({},),
+        *,
+        may_end_early: bool,
+        alone: bool = False,
+    ) -> None:
+        """The chains share the starting values in `given`."""
+        self.target, self.length = target, length
+        self._may_end_early, self._alone = may_end_early, alone
+        self._start_key, self._host_key, self._chain_key = _split(key)
+        self.policy = Policy(self._start_key, target, options, length)
+        given = [target.layout.checked_parameters(theta, "init") for theta in given]
+        self.points = Points(self._start_key, target, given)
+
+    def begin(self, num_chains: int) -> Run:
+        choice = self.policy.begin(self._generator(0), self.points, num_chains)
+        return Run(**self._started(choice), warmed_up_at=None if self.length else 0)
+
+    def finish(self, run: Run, report: Callable[[int], object] = lambda _: None) -> Run:
+        while run.warmed_up_at is None:
+            run = self.window(run, report)()
+        return run
+
+    def window(self, run: Run, report: Callable[[int], object]) -> Callable[[], Run]:
+        """Run the next window on all hosts. The result learns from it, and needs no other host.
+
+        `report` is told how many iterations are made.
+        """
+        share = self.policy.window_end(run.tuning, run.iteration)
+        seen, changes, failures = None, np.zeros(()), 0
+        for run, chunk in self._chunks(run, round(share * self.length)):  # noqa: B007, B020
+            seen, changes = gathered(seen, chunk.seen), changes + chunk.changes.mean(0)
+            failures += int(chunk.failures.sum())
+            report(int(chunk.done[0]))
+        assert seen is not None
+        window = Window(
+            self.target, share, run.chains, seen[0], seen[1], changes / seen[0].shape[1]
+        )
+        return partial(self._learned, run._replace(unavailable=run.unavailable + failures), window)
+
+    def _chunks(self, run: Run, end: int) -> Iterator[tuple[Run, Chunk]]:
+        """`advance`, from the last chunk that can be recalled."""
+        live, structure = None, jax.tree.structure((run.chains, by_chain(run.tuning)))
+
+        def evaluate() -> Tree:
+            nonlocal live
+            arguments = self._chain_key, self.target, run, end - run.iteration
+            live = live or advance(*arguments, adapt=True, alone=self._alone)
+            after, chunk = next(live)
+            state = jax.tree.leaves((after.chains, by_chain(after.tuning)))
+            return after.iteration, state, chunk._replace(draws=None, last=None)
+
+        while run.iteration < end:
+            iteration, state, chunk = recalled(run.iteration, evaluate)
+            chains, own = structure.unflatten(state)
+            tuning = with_own(run.tuning, own)
+            yield (
+                (run := run._replace(tuning=tuning, chains=chains, iteration=int(iteration))),
+                chunk,
+            )
+
+    def _learned(self, run: Run, window: Window) -> Run:
+        run = run._replace(tuning=run.sampler.adapt(run.tuning, window))
+        choice = self.policy.revised(
+            self._generator(run.iteration), run.sampler, run.tuning, window
+        )
+        if choice:
+            run = run._replace(**self._started(choice._replace(reason=choice.reason or run.reason)))
+        early = self._may_end_early and not choice
+        done = window.share == 1 or (
+            early and self.policy.is_tuned(run.sampler, run.tuning, window)
+        )
+        return run._replace(warmed_up_at=run.iteration if done else None)
+
+    def _started(self, choice: Choice) -> dict[str, Tree]:
+        sampler, reason, chains = choice
+        tuning = sampler.start(self._start_key, self.target, chains)
+        return {
+            "sampler": sampler,
+            "reason": reason,
+            "tuning": tuning,
+            "chains": Chain(*chains[:2]),
+        }
+
+    def _generator(self, iteration: int) -> np.random.Generator:
+        return np.random.default_rng([iteration, *np.asarray(self._host_key).tolist()])
+
+
+def chain_key(key: Array) -> Array:
+    """The key of the iterations themselves, during warm-up and after it."""
+    return _split(key)[2]
+
+
+@jax.jit
+def _split(key: Array) -> tuple[Array, Array, Array]:
+    start, host, chains = jax.random.split(key, 3)
+    return start, jax.random.key_data(host), chains

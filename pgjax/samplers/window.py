@@ -1,0 +1,63 @@
+"""What a window of warm-up has seen."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pgjax.model.target import ModelTarget
+from pgjax.trees import AnyArray, Tree
+
+
+class Regression(NamedTuple):
+    """A statistic too large to keep for each iteration, such as a path, and what it depends on."""
+
+    regressors: AnyArray  # (d,)
+    values: AnyArray
+
+    def folded(self) -> "Moments":
+        known = np.isfinite(self.values.reshape(*self.values.shape[:2], -1)[..., 0])
+        design = np.insert(self.regressors[known], 0, 1, axis=1)
+        values = self.values if known.all() else self.values[known]
+        products = design.T @ values.reshape(len(design), self.values[0, 0].size)
+        return Moments(design[:, 1:].astype(float), products.astype(float))
+
+
+class Moments(NamedTuple):
+    """What a window keeps of a `Regression`."""
+
+    regressors: np.ndarray  # (n, d)
+    products: np.ndarray  # (1 + d, size): the sums of the values times 1 and each regressor
+
+
+class Window(NamedTuple):
+    """Series have leading axes (chain, iteration), and NaN where a sampler did not run."""
+
+    target: ModelTarget
+    share: float  # of warm-up, at the window's end
+    chains: Any  # there
+    z: np.ndarray  # the unconstrained θ
+    statistics: Tree  # from each `Info`
+    update_rate: np.ndarray  # for each time, the share of iterations that changed the path
+
+    @property
+    def draws(self) -> np.ndarray:
+        """z, with all chains in one."""
+        return np.concatenate(self.z)
+
+
+def gathered(before: Tree, new: Tree) -> Tree:
+    """The statistics of a window's chunks so far, with those of one more."""
+
+    def is_leaf(node: Any) -> bool:
+        return isinstance(node, Regression | Moments)
+
+    def joined(old: Any, new: Any) -> Any:
+        if isinstance(new, Moments):
+            return Moments(np.concatenate([old[0], new[0]]), old[1] + new[1])
+        return np.concatenate([old, new], axis=1)
+
+    new = jax.tree.map(
+        lambda a: a.folded() if is_leaf(a) else a.astype(float), new, is_leaf=is_leaf
+    )
+    return new if before is None else jax.tree.map(joined, before, new, is_leaf=is_leaf)

@@ -1,0 +1,1 @@
+"""What a model is like: its noiseless, finite and continuous parts."""

@@ -1,1 +1,0 @@
-"""Targets: the Feynman-Kac interface, the target of a model, and targets made from targets."""

@@ -1,0 +1,1 @@
+"""Look-ahead proposals from a Gaussian approximation, which the manual calls the guide."""
