@@ -36,6 +36,7 @@ def test_a_notebook_runs(notebook, monkeypatch):
     assert names["fit"].attrs["complete"] if "fit" in names else names["mcmc"].get_samples()
 
 
+@pytest.mark.slow
 def test_the_benchmark_suite_runs_at_a_tiny_size(tmp_path):
     suite.main([str(tmp_path), "--tiny"])
     report = (tmp_path / "benchmarks.md").read_text()

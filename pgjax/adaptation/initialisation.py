@@ -102,7 +102,7 @@ def around(
 def _find(
     key: Array, model: ModelTarget, given: Theta, label: int, *, insist: bool = True
 ) -> Point:
-    """Point the parameters not `given` near their priors' medians; retry until a filter lives.
+    """Start the parameters not `given` near their priors' medians; retry until a filter lives.
 
     Unless told to `insist`, settle for the first start that the prior allows.
     """

@@ -9,15 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 
 from pgjax import trees
 from pgjax._xla.fingerprints import double_precision, fingerprint, largest_integer
 from pgjax.distributions.density import log_density
 from pgjax.distributions.draws import placeholder
+from pgjax.distributions.validity import Law, parts
 from pgjax.model.inspection import layout_of
 from pgjax.model.simulator import Running, idle_key
-from pgjax.model.sites import Sites
 from pgjax.smc.feynman_kac import Theta, Update
 from pgjax.trees import Tree
 
@@ -27,6 +28,15 @@ from pgjax.trees import Tree
 class Reading:
     precision: str
     fingerprint: str
+
+
+# Families whose pytree leaves say all about them. Others are scored, which takes longer to trace.
+_WHOLE_IN_LEAVES = frozenset(
+    getattr(dist, name)
+    for name in """BernoulliLogits BernoulliProbs Beta BinomialLogits BinomialProbs
+    CategoricalLogits CategoricalProbs Dirichlet ExpandedDistribution Exponential Gamma HalfCauchy
+    HalfNormal Independent LogNormal Normal Poisson StudentT Uniform""".split()
+)
 
 
 class LargeIntegers(OverflowError):
@@ -88,40 +98,62 @@ def _reading(program: Any, data: Tree) -> Reading:
     return Reading(jnp.result_type(float).name, fingerprint(partial(every_part, program), data))
 
 
-def every_part(program: Any, data: Tree) -> Tree:
-    """Calls each of the program's functions, draws from its laws and scores them. For tracing."""
-    head = Sites(lambda _, law: placeholder(law))
-    recursion = head.run(program, data)
-    row, found = trees.take(recursion.rows, 0), [recursion.rows, recursion.fixed, scored(head)]
+class _Reader(Running):
+    """Records what each site is made of. Only a user's own distribution has code to trace."""
 
-    def run(function: Callable[..., Any], *args: Any) -> Any:
-        sites = Running(idle_key())
-        result = sites.run(function, *args)
-        found.append(scored(sites))
+    def __init__(self, found: list[Tree]) -> None:
+        super().__init__(idle_key())
+        self._found = found
+
+    def draw(self, name: str, law: Law) -> Array:
+        value = placeholder(law)
+        value += jnp.asarray(len(self._found)).astype(value.dtype)  # which tells it from others
+        self._found.append({name: _made_of(law, value)})
+        if _is_foreign(law):
+            self._found.append(super().draw(name, law))
+        return value
+
+    def read(self, function: Callable[..., Any], *args: Any) -> Any:
+        result = self.run(function, *args)
+        seen = [{s.name: (_made_of(s.law, s.value), s[2:])} for s in self.observed]
+        self._found += [self.deterministic, seen]
         return result
 
-    carry, report = recursion.start, None
+
+def _is_foreign(law: Law) -> bool:
+    kinds = [kind for part in parts(law) for kind in (part, *getattr(part, "transforms", ()))]
+    return not all(type(kind).__module__.startswith(("numpyro.", "pgjax.")) for kind in kinds)
+
+
+def _made_of(law: Law, value: Array) -> Tree:
+    """Its kinds and shapes go into the name, and so into the structure of the result."""
+    kinds = [type(k).__name__ for p in parts(law) for k in (p, *getattr(p, "transforms", ()))]
+    name = f"{kinds}{law.batch_shape}{law.event_shape}"
+    if _is_foreign(law) or not all(type(part) in _WHOLE_IN_LEAVES for part in parts(law)):
+        return {name: log_density(law, value)}
+    return {name: jax.tree.leaves(law)}
+
+
+def every_part(program: Any, data: Tree) -> Tree:
+    """Calls each of the program's functions, and returns all that they make. For tracing."""
+    found: list[Tree] = []
+    recursion = (head := _Reader(found)).read(program, data)
+    row, carry, report = trees.take(recursion.rows, 0), recursion.start, None
     for step, proposal in (
         (recursion.first, recursion.first_proposal),
         (recursion.step, recursion.proposal),
     ):
         if proposal is not None:
-            laws, use = run(proposal, carry, row)
-            draws = {name: Running(idle_key()).draw(name, law) for name, law in laws.items()}
-            found += [use, {name: log_density(laws[name], draws[name]) for name in laws}]
+            laws, use = _Reader(found).read(proposal, carry, row)
+            found += [use, [_Reader(found).draw(name, law) for name, law in laws.items()]]
         if step is not None:
-            carry, report = run(step, jax.tree.map(jnp.asarray, carry), row)
+            carry, report = _Reader(found).read(step, jax.tree.map(jnp.asarray, carry), row)
             found += [carry, report]
     if recursion.observe is not None:
-        run(recursion.observe, jax.tree.map(jnp.asarray, carry), row)
+        _Reader(found).read(recursion.observe, jax.tree.map(jnp.asarray, carry), row)
     theta = {name: site.value for name, site in head.latent.items()}
-    return found, program.derived(data, theta, trees.repeat(report, trees.length(recursion.rows)))
-
-
-def scored(sites: Sites) -> Tree:
-    return sites.deterministic, [
-        {site.name: site.log_densities()} for site in [*sites.latent.values(), *sites.observed]
-    ]
+    derived = program.derived(data, theta, trees.repeat(report, trees.length(recursion.rows)))
+    return found, recursion.rows, recursion.fixed, derived
 
 
 @dataclass(frozen=True)

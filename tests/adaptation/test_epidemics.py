@@ -146,6 +146,7 @@ def test_a_start_that_explains_nothing_recovers():
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_an_outbreak_that_no_start_explains_is_an_error_that_names_the_day():
     model = dataclasses.replace(SIR, observation=lambda p, x, u: dist.Binomial(x["I"], p["rho"]))
     y = pd.Series([1, PEOPLE + 1, 2], pd.date_range("2020-03-01", periods=3))

@@ -239,6 +239,8 @@ def test_a_switching_level_through_numpyro():
 @pytest.mark.slow
 def test_a_guide_given_the_wrong_discrete_path_fails(monkeypatch):
     def shifted(model, path):
+        if isinstance(path["regime"], jax.ShapeDtypeStruct):
+            return continuous_part(model, path)
         return continuous_part(model, path | {"regime": jnp.roll(path["regime"], 1)})
 
     monkeypatch.setattr(twisted_smc, "continuous_part", shifted)

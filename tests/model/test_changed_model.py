@@ -88,6 +88,17 @@ def test_a_distribution_of_ones_own_is_read_too(monkeypatch):
     np.testing.assert_allclose(model.condition(Y).log_density({}, Y), before - 6, rtol=1e-5)
 
 
+def test_a_change_of_parameter_or_of_family_is_seen():
+    chosen = {"name": "a", "family": dist.Normal}
+    model = independent(lambda p: p[chosen["name"]], {"a": dist.Normal(), "b": dist.Normal()})
+    model = dataclasses.replace(model, observation=lambda p, x, u: chosen["family"](x, 1.0))
+    programs = {model.condition(Y).program}
+    for change in {"name": "b"}, {"family": dist.LogNormal}, {"family": dist.Laplace}:
+        chosen.update(change)
+        programs.add(model.condition(Y).program)
+    assert len(programs) == 4
+
+
 def test_every_answer_follows_a_changed_array(monkeypatch):
     """Each mean has a standard error under 0.02."""
     model, change = by_array(np.float64)(monkeypatch)

@@ -56,7 +56,7 @@ TANGLED = pgjax.StateSpaceModel(
 def _two_sides(target, anchor, theta, noise):
     steps = pgjax.guide(target, anchor).at(theta)
     _, drawn = steps.colour(noise, lambda step: step)
-    parents = steps.history(steps.start, steps.rows, drawn.draw)
+    parents = steps.history(drawn.draw)
     log_potentials = jax.vmap(steps.log_potential)(parents, steps.rows, drawn.draw)
     # The proposals' density, by the change of variables from the noise to the whole path.
     used = np.ones(noise.shape, bool)
