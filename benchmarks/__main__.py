@@ -1,6 +1,7 @@
 """Run every comparison, and write their tables and a plot into a folder.
 
 python -m benchmarks OUTPUT [--data FOLDER] [--tiny]
+python -m benchmarks gpu [--help]: the checks and timings for a GPU, in place of those
 """
 
 import argparse
@@ -9,8 +10,6 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
-
-from benchmarks import picture
 
 
 class Part(NamedTuple):
@@ -61,6 +60,8 @@ def output_of(module: str, arguments: list[str]) -> str:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    from benchmarks import picture  # `gpu` runs without Matplotlib
+
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("--data", type=Path, help="a folder with the published series")
@@ -82,4 +83,8 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["gpu"]:
+        from benchmarks import gpu
+
+        sys.exit(gpu.main(sys.argv[2:]))
     main()

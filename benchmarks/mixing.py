@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import arviz as az
 import jax
 import numpy as np
-import xarray as xr
+from numpyro.diagnostics import effective_sample_size, gelman_rubin
+from scipy import special, stats
 
 import pgjax
 from benchmarks import problems
@@ -30,15 +30,26 @@ class Summary(NamedTuple):
     sd: np.ndarray
 
 
+def _normal_scores(table: np.ndarray) -> np.ndarray:
+    """Of the ranks over all chains and draws, as in Vehtari et al. (2021)."""
+    ranks = stats.rankdata(table.reshape(-1, table.shape[2]), axis=0)
+    return special.ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(table.shape)
+
+
 def summarise(draws: Draws) -> Summary:
     arrays = [draws[name] for name in sorted(draws) if name != "x"]
     if "x" in draws:
         arrays.append(draws["x"][:, :, np.linspace(0, draws["x"].shape[2] - 1, 10).astype(int)])
     table = np.concatenate([a.reshape(*a.shape[:2], -1) for a in arrays], axis=-1).astype(float)
-    data = xr.Dataset({"all": (("chain", "draw", "quantity"), table)})
-    # ArviZ calls a chain that never moves perfect.
-    ess = np.where((np.ptp(table, axis=1) > 0).all(0), az.ess(data)["all"], 0)
-    return Summary(ess, float(az.rhat(data)["all"].max()), table.mean((0, 1)), table.std((0, 1)))
+    half = table.shape[1] // 2
+    halves = np.concatenate([table[:, :half], table[:, -half:]])
+    bulk, tails = map(_normal_scores, (halves, np.abs(halves - np.median(halves, (0, 1)))))
+    count = len(halves) * half
+    # Antithetic draws can give any ESS, even a negative one, so it has Stan's cap.
+    ess = 1 / np.maximum(1 / effective_sample_size(bulk), 1 / (count * np.log10(count)))
+    ess = np.where((np.ptp(table, axis=1) > 0).all(0), ess, 0)  # a chain that never moves
+    r_hat = np.fmax(gelman_rubin(bulk), gelman_rubin(tails)).max()
+    return Summary(ess, float(r_hat), table.mean((0, 1)), table.std((0, 1)))
 
 
 def through_sample(problem: problems.Problem, seed: int, **options: int | None) -> Draws:
@@ -59,11 +70,19 @@ def compare(
 ) -> None:
     options = {"num_warmup": warmup, "num_samples": draws}
     nuts = compiled_nuts(problem, warmup or 1000, 4 * draws)
-    first = timed(lambda: through_sample(problem, 0, **options))[1]
     nuts(0)()
+    race(name, problem, nuts, keys, **options)
+
+
+def race(
+    name: str, problem: problems.Problem, nuts: Callable[[int], Any], keys: int, **options: Any
+) -> None:
+    """Print the row of `sample` with these options, beside a NUTS that is already compiled."""
+    first = timed(lambda: through_sample(problem, 0, **options))[1]
     rows = []
     for seed in range(keys):
-        through_sample(problem, seed, **options)  # another key may lead to another plan
+        if seed:  # another key may lead to another plan
+            through_sample(problem, seed, **options)
         ours, seconds = timed(lambda seed=seed: through_sample(problem, seed, **options))
         theirs, peer_seconds = timed(nuts(seed))
         ours, theirs = summarise({name: ours[name] for name in theirs}), summarise(theirs)
@@ -88,6 +107,11 @@ def series_arguments(about: str | None) -> argparse.Namespace:
     return parser.parse_args()
 
 
+def heading(peer: str) -> str:
+    checks = "worst R-hat | gap in means, SE | first call, s"
+    return f"| series | T | {peer} | pgjax | ratio | {checks} |\n|---" + "|--:" * 7 + "|"
+
+
 def run_table(
     about: str | None,
     peer: str,
@@ -95,9 +119,7 @@ def run_table(
     compare: Callable[..., None],
 ) -> None:
     args = series_arguments(about)
-    checks = "worst R-hat | gap in means, SE | first call, s"
-    print(f"| series | T | {peer} | pgjax | ratio | {checks} |")
-    print("|---" + "|--:" * 7 + "|")
+    print(heading(peer))
     for name, problem in load(args.data).items():
         if not args.only or name in args.only:
             compare(name, problem, args.keys, args.warmup, args.draws)

@@ -68,29 +68,25 @@ CASES = {
 }
 
 
-def best_layout(
-    chain: Callable[[int], Callable[[Array], Any]], num_chains: int, count: int
-) -> float:
-    """Seconds per sweep of one chain: chains one by one, or vectorised, whichever is faster.
-
-    `chain(n)` makes n sweeps from a key. Each layout makes about `count` sweeps in a call.
-    """
-    keys = jax.random.split(jax.random.key(0), num_chains)
-    seconds = []
-    for size in {1, min(num_chains, 8), num_chains}:
-        each = max(count // size, 2)
-        call = jax.jit(jax.vmap(chain(each)) if size > 1 else chain(each))
-        timing = first_and_best(partial(call, keys[:size] if size > 1 else keys[0]), 3)
-        seconds.append(timing[1] / (each * size))
-    return min(seconds)
+Chain = Callable[[int], Callable[[Array], Any]]  # `chain(n)` makes n sweeps from a key
 
 
-def measure(case: Case, length: int, size: int, num_chains: int, work: float) -> list[float]:
-    """Nanoseconds for the textbook sweep, `sample` and a jitted `sweep`, then compile time."""
+def vectorised(chain: Chain, num_chains: int, count: int) -> float:
+    """Seconds per sweep of one chain, when all are in one call that makes about `count` sweeps."""
+    keys, each = jax.random.split(jax.random.key(0), num_chains), max(count // num_chains, 2)
+    call = jax.jit(jax.vmap(chain(each)) if num_chains > 1 else chain(each))
+    seconds = first_and_best(partial(call, keys if num_chains > 1 else keys[0]), 3)[1]
+    return seconds / (each * num_chains)
+
+
+def best_layout(chain: Chain, num_chains: int, count: int) -> float:
+    """The same for chains one by one, or vectorised, whichever is faster."""
+    return min(vectorised(chain, size, count) for size in {1, min(num_chains, 8), num_chains})
+
+
+def contenders(case: Case, length: int, size: int) -> tuple[Chain, Chain, Callable[..., None]]:
+    """The textbook sweep, a loop over `sweep`, and `sample` for given chains and draws."""
     y = 0.6 * np.random.default_rng(0).standard_normal((length, *case.row_shape))
-    steps = length * size
-    count = max(round(work / steps), 2)
-    long = max(30 * count // num_chains, 32)  # `sample` also starts its chains and builds a result
     target = case.model.condition(y)
     start = pgjax.init(jax.random.key(0), target, {}, num_particles=size)
 
@@ -100,17 +96,25 @@ def measure(case: Case, length: int, size: int, num_chains: int, work: float) ->
 
         return lax.scan(step, start, jax.random.split(key, count))[0].path
 
-    def through_sample() -> None:
+    def through_sample(num_chains: int, long: int) -> None:
         pgjax.sample(
             jax.random.key(0), case.model, y, num_chains=num_chains, num_warmup=0, num_samples=long,
             num_particles=size, guide=False, resampling="multinomial", progress=False,
         )  # fmt: skip
 
-    peer = best_layout(
-        partial(textbook.sweeps, case.by_hand, jnp.asarray(y), size), num_chains, count
-    )
-    first, later = first_and_best(through_sample, 1)
-    own = best_layout(lambda count: partial(own_loop, count), num_chains, count)
+    by_hand = partial(textbook.sweeps, case.by_hand, jnp.asarray(y), size)
+    return by_hand, lambda count: partial(own_loop, count), through_sample
+
+
+def measure(case: Case, length: int, size: int, num_chains: int, work: float) -> list[float]:
+    """Nanoseconds for the textbook sweep, `sample` and a jitted `sweep`, then compile time."""
+    by_hand, own_loop, through_sample = contenders(case, length, size)
+    steps = length * size
+    count = max(round(work / steps), 2)
+    long = max(30 * count // num_chains, 32)  # `sample` also starts its chains and builds a result
+    peer = best_layout(by_hand, num_chains, count)
+    first, later = first_and_best(partial(through_sample, num_chains, long), 1)
+    own = best_layout(own_loop, num_chains, count)
     seconds = peer, later / (long * num_chains), own
     return [1e9 * s / steps for s in seconds] + [first - later]
 
