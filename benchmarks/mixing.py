@@ -69,7 +69,7 @@ def compare(
     name: str, problem: problems.Problem, keys: int, warmup: int | None, draws: int
 ) -> None:
     options = {"num_warmup": warmup, "num_samples": draws}
-    nuts = compiled_nuts(problem, warmup or 1000, 4 * draws)
+    nuts = compiled_nuts(problem, warmup or 1000, draws)
     nuts(0)()
     race(name, problem, nuts, keys, **options)
 
@@ -104,6 +104,7 @@ def series_arguments(about: str | None) -> argparse.Namespace:
     parser.add_argument("--data", type=Path, help="a folder with the published series")
     parser.add_argument("--only", nargs="+", help="names of series")
     parser.add_argument("--keys", type=int, default=3)
+    parser.set_defaults(draws=4000)
     return parser.parse_args()
 
 

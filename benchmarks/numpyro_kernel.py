@@ -1,4 +1,4 @@
-"""The smallest ESS per second through NumPyro's `MCMC`, beside that through `sample`.
+"""The smallest ESS per second of `MCMC(ParticleGibbs)`, beside `MCMC(NUTS)` and `sample`.
 
 taskset -c 0 python -m benchmarks.numpyro_kernel [--data FOLDER]
 """
@@ -9,8 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
-from numpyro.infer import MCMC
+from numpyro.infer import MCMC, NUTS
 
 import pgjax
 from benchmarks import problems
@@ -22,48 +21,41 @@ from pgjax.run import numpyro_kernel
 def compare(
     name: str, problem: problems.Problem, keys: int, warmup: int | None, draws: int
 ) -> None:
-    length = warmup or 1000
-    kernel, arguments = pgjax.ParticleGibbs(problem.with_scan), (problem.y, problem.inputs)
-    # Without its progress bar, `MCMC` compiles its loop again on every run, whatever the kernel.
-    mcmc = MCMC(
-        kernel, num_warmup=length, num_samples=draws, num_chains=4, chain_method="vectorized"
-    )
+    def through_mcmc(kernel: Any, method: str, *arguments: Any) -> Callable[[int], Draws]:
+        # Without its progress bar, `MCMC` compiles its loop again on every run, whatever the kernel.
+        sizes = {"num_warmup": warmup or 1000, "num_samples": draws, "num_chains": 4}
+        mcmc = MCMC(kernel, chain_method=method, **sizes)
 
-    def through_mcmc(seed: int) -> Draws:
-        mcmc.run(jax.random.key(seed), *arguments)
-        return mcmc.get_samples(group_by_chain=True)
+        def run(seed: int) -> Draws:
+            mcmc.run(jax.random.key(seed), *arguments)
+            return {n: a for n, a in mcmc.get_samples(True).items() if n != "shocks"}
 
-    @jax.jit
-    def loop(state: Any) -> Draws:
-        def step(state: Any, _: None) -> tuple[Any, Draws]:
-            state = kernel.sample(state, arguments, {})
-            return state, state.z
-
-        return {
-            site: a[length:] for site, a in lax.scan(step, state, length=length + draws)[1].items()
-        }
-
-    def like_the_nuts_peer(seed: int) -> Draws:
-        keys = jax.random.split(jax.random.key(seed), 4)
-        chains = [loop(kernel.init(key, length, None, arguments, {})) for key in keys]
-        return {site: np.stack([chain[site] for chain in chains]) for site in chains[0]}
+        return run
 
     def rate(run: Callable[[int], Draws], seed: int) -> float:
-        run(seed)
+        if seed == 0:
+            run(seed)
         numpyro_kernel._pilot.cache_clear()  # so that the tuning is timed too
         draws, seconds = timed(lambda: run(seed))
         return summarise(jax.tree.map(np.asarray, draws)).ess.min() / seconds
 
-    direct = partial(through_sample, problem, num_warmup=warmup, num_samples=draws)
-    runs = direct, like_the_nuts_peer, through_mcmc
-    direct, *others = np.median([[rate(run, seed) for run in runs] for seed in range(keys)], 0)
-    cells = (f"{other:.0f} | {direct / other:.2f} |" for other in others)
-    print(f"| {name} | {direct:.0f} |", *cells, flush=True)
+    kernel = pgjax.ParticleGibbs(problem.with_scan)
+    runs = [
+        partial(through_sample, problem, num_warmup=warmup, num_samples=draws),
+        through_mcmc(kernel, "vectorized", problem.y, problem.inputs),
+        *(
+            through_mcmc(NUTS(problem.for_nuts, **problem.nuts_options), method)
+            for method in ("sequential", "vectorized")
+        ),
+    ]
+    direct, ours, *peers = (np.median([rate(run, seed) for seed in range(keys)]) for run in runs)
+    cells = f"{max(peers):.0f} | {ours:.0f} | {ours / max(peers):.1f} | {direct:.0f}"
+    print(f"| {name} | {cells} |", flush=True)
 
 
 def main() -> None:
     args = series_arguments(__doc__)
-    print("| series | `sample` | compiled loop | ratio | `MCMC` | ratio |\n|---" + "|--:" * 5 + "|")
+    print("| series | `NUTS` | `ParticleGibbs` | ratio | `sample` |\n|---" + "|--:" * 4 + "|")
     for name, problem in problems.load(args.data).items():
         if name.startswith(tuple(args.only or ("volatility", "polio", "counts"))):
             compare(name, problem, args.keys, args.warmup, args.draws)

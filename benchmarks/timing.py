@@ -19,7 +19,7 @@ import jax
 def parser_with_sizes(about: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("--warmup", type=int, help="by default, each sampler's own")
-    parser.add_argument("--draws", type=int, default=1000, help="of pgjax, in each chain")
+    parser.add_argument("--draws", type=int, default=1000, help="in each chain")
     return parser
 
 

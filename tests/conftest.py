@@ -1,3 +1,7 @@
+import os
+import shutil
+import tempfile
+
 import jax
 import matplotlib
 import numpy as np
@@ -7,6 +11,21 @@ from hypothesis import settings
 matplotlib.use("agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Most of the time goes on compiling, so workers and their subprocesses share the results."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _compiled_code_is_released():
+    """Each executable maps memory, and Linux allows a process only so many maps."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

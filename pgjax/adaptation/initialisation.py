@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +35,7 @@ from pgjax.twisting.bijectors import Bijectors
 # In prior standard deviations. Vague priors need the small ones, and tight supports the large.
 _JITTERS = (0.5, 0.5, 0.05, 1.0, 0.0, 2.0, 0.005, 3.0)
 _ROUNDS = 4
+STRATA = 6
 _PARTICLES = 64
 _MOST_PARTICLES = 1 << 13
 _MOST_PARTICLE_STEPS = 1 << 22
@@ -56,6 +58,16 @@ class Points:
     def __call__(self, count: int, *, insist: bool = True) -> list[Point]:
         return [self._one(self._given[k % len(self._given)], k, insist) for k in range(count)]
 
+    def far_and_wide(self, rng: np.random.Generator, *, insist: bool = True) -> Iterator[Point]:
+        """The first as given. Each `STRATA` others cover the prior of every coordinate evenly."""
+        yield (first := self._one(self._given[0], 0, insist))
+        labels, size = itertools.count(1), len(first.z)
+        while True:
+            places = rng.permuted(np.tile(np.arange(STRATA), (size, 1)), axis=1).T
+            for place in (places + rng.random((STRATA, size))) / STRATA:
+                offset = np.array([NormalDist().inv_cdf(0.02 + 0.96 * p) for p in place])
+                yield self._one(self._given[0], next(labels), insist, offset)
+
     def filtered(self, theta: Theta) -> list[np.ndarray]:
         """The coordinates of a few paths from plain filters; none if those die."""
         try:
@@ -63,12 +75,12 @@ class Points:
         except SamplingError:
             return []
 
-    def _one(self, given: Theta, label: int, insist: bool) -> Point:
+    def _one(self, given: Theta, label: int, insist: bool, offset: Any = None) -> Point:
         def find() -> Point:
-            point = _find(self._key, self._target, given, label, insist=insist)
+            point = _find(self._key, self._target, given, label, insist, offset)
             return point._replace(path=jax.tree.leaves(point.path))
 
-        point = recalled((given, label, insist), find)
+        point = recalled((given, label, insist, offset), find)
         structure = jax.tree.structure(self._target.layout.draw)
         return point._replace(path=structure.unflatten(point.path))
 
@@ -78,6 +90,15 @@ def at(points: Sequence[Point], count: int, shrink: float) -> Start:
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *(point[:3] for point in points))
     theta, path, z = trees.on_host(stacked, np.arange(count) % len(points))
     return Start(theta, path, z, shrink * points[0].prior_scale)
+
+
+def interleaved(starts: Sequence[Start]) -> Start:
+    """Chains from each of `starts` in turn, and the modes of all."""
+    turn = np.arange(len(starts[0].z))
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *(start[:3] for start in starts))
+    theta, path, z = trees.on_host(stacked, (turn % len(starts), turn))
+    modes = [mode for start in starts for mode in start.modes]
+    return starts[0]._replace(theta=theta, path=path, z=z, modes=modes)
 
 
 def around(
@@ -100,21 +121,25 @@ def around(
 
 
 def _find(
-    key: Array, model: ModelTarget, given: Theta, label: int, *, insist: bool = True
+    key: Array, model: ModelTarget, given: Theta, label: int, insist: bool, offset: Any
 ) -> Point:
     """Start the parameters not `given` near their priors' medians; retry until a filter lives.
 
+    With an `offset`, in prior standard deviations, that place is tried first for all parameters.
     Unless told to `insist`, settle for the first start that the prior allows.
     """
     values = model.layout.blank_theta() | jax.tree.map(np.asarray, given)
-    use = {name: np.bool_(name in given) for name in values}
     most = max(min(_MOST_PARTICLES, _MOST_PARTICLE_STEPS // model.length), _PARTICLES)
-    schedule = [(_PARTICLES, jitter) for jitter in _JITTERS * _ROUNDS]
-    schedule += [(most, jitter) for jitter in _JITTERS]
+    schedule = [(_PARTICLES, 0.0, share) for share in (1, 0.5) if offset is not None]
+    schedule += [(_PARTICLES, jitter, 0) for jitter in _JITTERS * _ROUNDS]
+    schedule += [(most, jitter, 0) for jitter in _JITTERS]
+    offset = np.zeros(dimension(model, model.layout.continuous)) if offset is None else offset
     furthest = None
-    for attempt, (size, jitter) in enumerate(schedule):
+    for attempt, (size, jitter, share) in enumerate(schedule):
         counter = np.array([label, attempt], np.int32)
-        start, system = _attempt(key, counter, model, values, use, np.float32(jitter), size)
+        use = {name: np.bool_(name in given and not share) for name in values}
+        place = np.float32(jitter), np.float32(share * offset)
+        start, system = _attempt(key, counter, model, values, use, place, size)
         if attempt == label == 0:
             check_probabilities(model, system)
         if np.asarray(system.status) == Status.OK or (not insist and np.isfinite(start.z).all()):
@@ -137,12 +162,13 @@ def _attempt(
     model: ModelTarget,
     given: Theta,
     use: dict[str, Array],
-    jitter: Array,
+    place: tuple[Array, Array],
     num_particles: int,
 ) -> tuple[Point, PGState]:
     layout, scales, sites = model.layout, [], itertools.count(1)
     key = jax.random.fold_in(jax.random.fold_in(key, counter[0]), counter[1])
-    uniforms = trees.Cursor(Source(key).uniform((dimension(model, layout.continuous),)))
+    jitter, offset = place
+    offsets = trees.Cursor(offset + jitter * (2 * Source(key).uniform(offset.shape) - 1))
 
     def choose(name: str, law: Law) -> Array:
         if layout.parameters[name].discrete:
@@ -150,7 +176,7 @@ def _attempt(
         else:
             centre, scale = _bulk(law)
             scales.append(scale)
-            z = centre + jitter * scale * (2 * uniforms(centre.shape) - 1)
+            z = centre + scale * offsets(centre.shape)
             value = support_bijector(law).transform(z)
         return jnp.where(use[name], given[name], value).astype(given[name].dtype)
 

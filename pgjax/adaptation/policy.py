@@ -5,7 +5,8 @@ so that runs repeat.
 """
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -14,12 +15,13 @@ import numpy as np
 from jax import Array
 
 from pgjax import trees
+from pgjax._xla.machine import on_cpu
 from pgjax.adaptation import initialisation, mixing, search
 from pgjax.adaptation.initialisation import Point, Points
 from pgjax.adaptation.landscapes import Landscape
 from pgjax.adaptation.options import Options
 from pgjax.adaptation.search import Mode
-from pgjax.adaptation.twist_trial import TwistTrial, only_mode
+from pgjax.adaptation.twist_trial import TwistTrial, laplace_modes
 from pgjax.model.parameters import dimension, positions
 from pgjax.model.target import ModelTarget
 from pgjax.samplers import (
@@ -33,9 +35,12 @@ from pgjax.samplers import (
     Repeat,
     Sampler,
     TransportHamiltonian,
+    TwistedMarginal,
     TwistedSMC,
     UserUpdate,
 )
+from pgjax.samplers.multiple_try import near_count
+from pgjax.samplers.proposals import effective_count
 from pgjax.samplers.protocol import Start, Tuning, by_chain
 from pgjax.samplers.window import Window
 from pgjax.structure.continuous import continuous_part, has_both_parts
@@ -49,34 +54,45 @@ _METRIC_WINDOWS = (0.01, 0.02, 0.03, 0.05, 0.08, 0.12, 0.2, 0.3, 0.45, 0.6, 0.85
 _FIRST_REVISION, _SETTLED, _LAST_REVISION = 0.15, 0.3, 0.6  # a new sampler needs time to tune
 _PLENTY = 1900  # draws in a window, as many chains have in the first
 _SHORTEST_SEARCHED = 20  # iterations of warm-up; an anchor that is never checked could trap a chain
-_SEARCHES = 4
+_SEARCHES = 1 + initialisation.STRATA  # at least: one from the usual start, the rest far and wide
 
 _MOST_TRIED = 16  # parameters; past this, independent tries are rarely accepted
 _MOST_TRIED_LINKS, _MOST_SUMMED_LINKS = 100, 256  # the forward algorithm costs as much as these
 _WIDE, _WIDE_AT_A_FIXED_THETA = 8, 5  # coordinates, from which a twist for each θ costs too much
 
+_LANES, _MARGINAL_LANES = 64, 20  # tries in a pass that gives many draws
+_MOST_LANES, _DEVICE_WORK = 2048, 1 << 25  # on a GPU; the work of all chains bounds memory
+_MOST_DRAWS = 200  # from a pass, so that a run of the default length still has several sweeps
+_TRIES_PER_DRAW = 3  # with fewer, a run of the default length may not converge
+_PAIRED_VARIANCE, _FILTERED_VARIANCE = 1, 20  # of a path's log weight, for 2 and 4 particles
+_COVERED, _WELL_COVERED, _TUNED = 0.04, 0.12, 0.3  # the effective share of the tries
+_MOST_PATH_MODES = 4  # at one θ; more are local choices, which a plain sweep makes better
+_ALIKE = 5.0  # in log mass, for modes that may be labellings of one another
 _WORST_VARIANCE = 2.0  # of a step's log weight, past which a twist is no better than none
 _BLOCK_VARIANCE = 0.25  # of the log weight between two resamplings
 _TAIL_EXCESS = 1.0  # in a step's mean log weight at three times the noise: the twist is too narrow
 _COMMON_ELSEWHERE = 0.05  # of the times of plain filters' paths: a second mode that matters
 
-_MOST_PARTICLES, _MOST_PARTICLE_STEPS = (
-    1024,
-    1 << 22,
-)  # in a sweep; past them weights leave the cache
+_MOST_PARTICLES, _MOST_PARTICLE_STEPS = 1024, 1 << 22  # past them, weights leave the cache
 _FEWEST_MARGINAL, _FIRST_MARGINAL, _MOST_MARGINAL = 32, 128, 8192  # particles
 _LARGEST_JUMP = 8  # in particles, past which a search with the smaller number means little
 _DEAR_FILTER, _DEAREST_FILTER = 20_000, 50_000  # particle steps: fewer tries; minutes for a run
 _PINNED = 0.93  # the correlation of successive draws, from which θ needs some 30 for a new one
 _DRAWS_PER_EFFECTIVE, _MOST_REPEATED_WORK = 4, 500_000  # so a default run converges in seconds
 
-Kind = TypeVar("Kind")
+Kind = TypeVar("Kind", bound=Sampler)
 
 
 class Choice(NamedTuple):
     sampler: Sampler
     reason: str  # follows "because"
     chains: Start
+
+
+class _Verdict(NamedTuple):
+    stride: int
+    alone: bool  # whether the twist needs no plain sweep beside it
+    modes: Sequence[Mode] = ()  # of the path
 
 
 class Policy:
@@ -92,6 +108,8 @@ class Policy:
         if discrete and not options.sampler:
             self._given.append(DiscreteGibbs(discrete))
         self._is_few = dimension(target, layout.continuous) <= _MOST_TRIED
+        # Within a batch, only the parameters that it moves would change.
+        self._batches = options.is_free and not self._given
         self._is_mixed = has_both_parts(target)
 
         method = options.method or ("trace" if layout.memory is None else "backward")
@@ -131,6 +149,8 @@ class Policy:
             return None
         (theta, path), learnt = window.chains, {type(s): own for s, own in sampler.leaves(tuning)}
         chains = Start(theta, path, window.z[:, -1], window.draws.std(0) + 1e-6, learnt=learnt)
+        if sampler.num_draws > 1 and window.share == _LAST_REVISION:
+            return self._covering(sampler, window, chains)
         if window.share > _LAST_REVISION:
             return self._repeated(sampler, window, chains)
         if not self._is_informed(tuning, window):
@@ -141,6 +161,8 @@ class Policy:
             return (
                 None if more == marginal else Choice(sampler.replaced(marginal, more), "", chains)
             )
+        if sampler.num_draws > 1 or _find(sampler, TwistedMarginal):
+            return None
         if _find(sampler, TransportHamiltonian):
             return self._untransported(rng, window, chains)
         sweep, twisted = _find(sampler, ConditionalSMC), _find(sampler, TwistedSMC)
@@ -157,6 +179,10 @@ class Policy:
         if needs_all or (_find(sampler, ConditionalSMC) and not _find(sampler, TwistedSMC)):
             return False
         settled = window.share >= _SETTLED or len(window.draws) >= _PLENTY
+        if sampler.num_draws > 1:
+            tried = window.statistics[-1]
+            count, size = effective_count(tried.pooled().weights), tried.z.shape[-1]
+            return settled and count > max(_TUNED * tried.mode.size, 40 * size)
         return (
             window.share <= _LAST_REVISION
             and self._is_informed(tuning, window)
@@ -206,12 +232,24 @@ class Policy:
     def _twisted(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
         if not self._can_twist or self._twists_later:
             return None
-        if not (mode := only_mode(rng, self._target, points(_SEARCHES))):
+        target = self._target
+        modes = laplace_modes(rng, target, points.far_and_wide(rng), _SEARCHES)
+        modes, note = _visited(modes)
+        trials = [TwistTrial(rng, target, mode) for mode in modes]
+        if not (trials and all(verdicts := [self._verdict(trial, points) for trial in trials])):
             return None
-        trial = TwistTrial(rng, self._target, mode)
-        if not ((verdict := self._verdict(trial, points)) and (found := trial.around(count))):
+        # Several paths may be modes at one θ.
+        each = search.massive([mode for verdict in verdicts if verdict for mode in verdict.modes])
+        if len(each) > search.MOST_MODES:
             return None
-        return self._with_twist(*verdict, found)
+        if len(each) > len(modes) or any(v and len(v.modes) > 1 for v in verdicts):
+            trials = [TwistTrial(rng, target, mode) for mode in each]
+        if not (starts := [start for trial in trials if (start := trial.around(count))]):
+            return None
+        stride, alone = min(v.stride for v in verdicts if v), all(v and v.alone for v in verdicts)
+        chains, variance = initialisation.interleaved(starts), trials[0].variances.sum()
+        choice = self._with_twist(stride, alone, chains, variance=variance)
+        return choice._replace(reason=choice.reason + note)
 
     def _integrated(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
         target, options, layout = self._target, self._options, self._target.layout
@@ -221,6 +259,7 @@ class Policy:
         if lattice and not (self._names and links > _MOST_SUMMED_LINKS):
             tries = 32 * bool(self._names and self._is_few and links <= _MOST_TRIED_LINKS)
             sampler = Enumeration(names=self._names, num_tries=tries)
+            sampler = self._widened(sampler, count) if tries and self._batches else sampler
             reason = "the states are few enough to be summed out"
         elif (pinned or options.method == "marginal") and self._names and not self._twists_later:
             sampler = self._marginal(_FIRST_MARGINAL)
@@ -228,13 +267,16 @@ class Policy:
         else:
             return None
         if sampler.num_tries and self._length >= _SHORTEST_SEARCHED:
-            own = points(_SEARCHES, insist=bool(lattice))
-            tuned, modes = self._searched(rng, sampler, own)
+            own = points(1, insist=bool(lattice))
+            tuned, modes = self._searched(
+                rng, sampler, points.far_and_wide(rng, insist=bool(lattice))
+            )
+            modes, note = _visited(modes)
             likelihood, chains = sampler.likelihood(target), initialisation.at(own, count, 0.2)
             if modes and (found := initialisation.around(rng, likelihood, modes, chains)):
-                return self._choice([tuned], reason, found)
+                return self._choice([tuned], reason + note, found)
         if isinstance(sampler, Enumeration):
-            sampler = replace(sampler, num_tries=0)
+            sampler = Enumeration(names=self._names)
         return self._choice([sampler], reason, initialisation.at(points(count), count, 0.2))
 
     def _plain(self, rng: np.random.Generator, points: Points, count: int) -> Choice:
@@ -256,7 +298,7 @@ class Policy:
         part, own = continuous_part(self._target, path)
         trial = TwistTrial(rng, part, _mode_of(window, located(part, theta, own)))
         verdict = self._verdict(trial, Points(self._key, self._target, [{}]))
-        return verdict and self._with_twist(*verdict, trial.here(chains))
+        return verdict and self._with_twist(*verdict[:2], trial.here(chains))
 
     def _untransported(
         self, rng: np.random.Generator, window: Window, chains: Start
@@ -268,7 +310,7 @@ class Policy:
             return None
         trial = TwistTrial(rng, self._target, mode)
         verdict = self._verdict(trial, Points(self._key, self._target, [{}]))
-        return self._with_twist(*verdict or (1, False), trial.here(chains))
+        return self._with_twist(*(verdict or (1, False))[:2], trial.here(chains))
 
     def _unpinned(self, rng: np.random.Generator, window: Window, chains: Start) -> Choice | None:
         """A marginal move, for a θ that the path pins, if filters of a bearable size will do."""
@@ -279,9 +321,28 @@ class Policy:
         if self._particles_needed(rng, sampler, mode) * self._target.length > _DEAREST_FILTER:
             return None
         point = Point(mode.theta, None, mode.centre, 5 * chains.scale, None)
-        sampler, modes = self._searched(rng, sampler, [point])
+        sampler, modes = self._searched(rng, sampler, iter([point]))
         reason = "the path pinned the parameters"
         return self._choice([sampler], reason, chains._replace(modes=modes)) if modes else None
+
+    def _covering(self, sampler: Sampler, window: Window, chains: Start) -> Choice | None:
+        """Where the proposal covers poorly, fewer draws from a pass, or local moves."""
+        (*_, (old, _)), tried = sampler.leaves(), window.statistics[-1]
+        efficiency = effective_count(tried.pooled().weights) / tried.mode.size
+        if efficiency > _WELL_COVERED:
+            return None
+        tuning, reason = chains.learnt[type(old)], "independent tries covered the posterior poorly"
+        if efficiency < _COVERED and len(np.unique(tried.mode)) == 1:
+            if isinstance(old, Enumeration):
+                return self._choice(
+                    [Enumeration(names=self._names)], reason, chains._replace(learnt={})
+                )
+            if isinstance(old, TwistedMarginal):
+                learnt = {TwistedSMC: (trees.on_host(tuning[0], 0), tuning[2])}
+                choice = self._with_twist(old.sweep.stride, True, chains._replace(learnt=learnt))
+                return choice._replace(reason=reason)
+        fewer = replace(old, num_draws=old.num_draws // 3)  # pyright: ignore[reportArgumentType]
+        return Choice(sampler.replaced(old, fewer), "", chains)
 
     def _renewing_more(self, sampler: Sampler, window: Window, chains: Start) -> Choice | None:
         """Spend more where the path changed too rarely."""
@@ -302,7 +363,7 @@ class Policy:
 
     def _repeated(self, sampler: Sampler, window: Window, chains: Start) -> Choice | None:
         """Where cheap iterations mix slowly, a draw takes several."""
-        if window.z.shape[1] < 100 or not self._options.is_free:
+        if window.z.shape[1] < 100 or not self._options.is_free or sampler.num_draws > 1:
             return None
         wanted = mixing.draws_per_effective(window) / _DRAWS_PER_EFFECTIVE
         affordable = _MOST_REPEATED_WORK / work(self._target, sampler)
@@ -316,21 +377,29 @@ class Policy:
     def _moved(self) -> np.ndarray:
         return positions(self._target, self._names)
 
-    def _verdict(self, trial: TwistTrial, points: Points) -> tuple[int, bool] | None:
-        """The stride, and whether the twist needs no plain sweep beside it; None if useless."""
+    def _verdict(self, trial: TwistTrial, points: Points) -> _Verdict | None:
+        """None if the twist is useless."""
         if not np.fmin(trial.variances, 10 * _WORST_VARIANCE).mean() < _WORST_VARIANCE:
             return None
         paths = [] if self._is_mixed else points.filtered(trial.theta)
-        elsewhere = trial.other_modes(paths)
-        if paths and elsewhere[: len(paths)].mean() > _COMMON_ELSEWHERE:
+        elsewhere, modes = trial.other_modes(paths)
+        common, modes = (
+            elsewhere[: len(paths)].sum() > _COMMON_ELSEWHERE * elsewhere[: len(paths)].size,
+            search.massive(modes),
+        )
+        if common and not 1 < len(modes) <= _MOST_PATH_MODES:
             return None
         usual = np.fmin(trial.variances, _BLOCK_VARIANCE).mean()  # a bad time spoils only its block
         stride = next(k for k in (32, 12, 4, 1) if k == 1 or k * usual < _BLOCK_VARIANCE)
         doubted = self._is_mixed or elsewhere.any() or (trial.tail_excess() > _TAIL_EXCESS).any()
-        return stride, not doubted
+        return _Verdict(stride, not doubted, modes[:_MOST_PATH_MODES])
 
-    def _with_twist(self, stride: int, alone: bool, chains: Start, size: int = 8) -> Choice:
+    def _with_twist(
+        self, stride: int, alone: bool, chains: Start, size: int = 8, *, variance: float = np.inf
+    ) -> Choice:
+        """`variance` is that of the log weight of a whole path."""
         layout, options, method = self._target.layout, self._options, self._sweep.method
+        block = stride
         if stride > 1 and method != "trace":
             stride = max(stride, layout.memory or 1)
         if stride >= layout.length or (method == "trace" and layout.is_panel):
@@ -340,6 +409,15 @@ class Policy:
         tried = 0 < dimension(self._target, self._names) <= _MOST_TRIED
         tries = tried * (32 if layout.gaussian_size <= 3 else 8)
         twisted = TwistedSMC(sweep, names=self._names if tried or alone else (), num_tries=tries)
+        several, particles = len(chains.modes) > 1, 2 if variance < _PAIRED_VARIANCE else 4
+        filtered = TwistedMarginal(particles, block, sweep, names=self._names)
+        if alone and tried and self._batches and variance < _FILTERED_VARIANCE:
+            twisted = self._widened(filtered, len(chains.z))
+        elif several:
+            twisted = filtered
+        if several:
+            parts = [twisted] if alone else [Hamiltonian(names=self._names), self._sweep, twisted]
+            return self._choice(parts, f"the posterior has {len(chains.modes)} modes", chains)
         if alone:
             return self._choice([twisted], "a Gaussian guide fits the states", chains)
         parts = [Hamiltonian(names=self._names), twisted, self._sweep]
@@ -348,6 +426,13 @@ class Policy:
         parts[1] = Mix([twisted, Cycle([])])
         return self._choice(parts, "a Gaussian guide alone could miss a tail or a mode", chains)
 
+    def _widened(self, sampler: Kind, num_chains: int) -> Kind:
+        """A batch that is as wide as the device."""
+        if on_cpu():
+            return _batched(sampler, _LANES)
+        room = _DEVICE_WORK * _LANES // (num_chains * work(self._target, _batched(sampler, _LANES)))
+        return _batched(sampler, int(2 ** np.log2(np.clip(room, _LANES, _MOST_LANES)).round()))
+
     def _marginal(self, needed: float) -> ParticleMarginal:
         """With about the `needed` particles. Each new number compiles again, so few occur."""
         length = self._target.length
@@ -355,9 +440,10 @@ class Policy:
         size = min(2 ** round(np.log2(max(needed, _FEWEST_MARGINAL))), most)
         size, resampling = self._options.num_particles or size, self._options.resampling
         tries = 5 if size * length > _DEAR_FILTER else 8
-        return ParticleMarginal(
+        sampler = ParticleMarginal(
             size, resampling or "systematic", names=self._names, num_tries=tries
         )
+        return _batched(sampler, _MARGINAL_LANES) if self._batches else sampler
 
     def _particles_needed(self, rng: np.random.Generator, now: ParticleMarginal, at: Mode) -> float:
         """For a variance of 1 in log Ẑ (Doucet, Pitt, Deligiannidis and Kohn, 2015)."""
@@ -366,17 +452,22 @@ class Policy:
         ).variance(rng)
 
     def _searched(
-        self, rng: np.random.Generator, sampler: ParticleMarginal | Enumeration, points: list[Point]
+        self,
+        rng: np.random.Generator,
+        sampler: ParticleMarginal | Enumeration,
+        points: Iterator[Point],
     ) -> tuple[Sampler, list[Mode]]:
         """The modes of the posterior, and `sampler` with enough particles for the highest."""
-        starts, factor = [(p.theta, p.z) for p in points], np.diag(0.2 * points[0].prior_scale)
+        first = next(points)
+        starts = ((point.theta, point.z) for point in itertools.chain([first], points))
+        factor = np.diag(0.2 * first.prior_scale)
         while True:
             noisy, likelihood = (
                 isinstance(sampler, ParticleMarginal),
                 sampler.likelihood(self._target),
             )
             modes = search.find_modes(
-                rng, (Landscape(likelihood, *s, noisy) for s in starts), factor
+                rng, (Landscape(likelihood, *s, noisy) for s in starts), factor, _SEARCHES
             )
             if not (modes and isinstance(sampler, ParticleMarginal)):
                 return sampler, modes
@@ -384,8 +475,22 @@ class Policy:
             needed = self._particles_needed(rng, sampler, best)
             sampler = self._marginal(min(needed, _LARGEST_JUMP * old))
             if needed <= _LARGEST_JUMP * old or sampler.num_particles == old:
-                return sampler, modes[:1]
-            starts, factor = [(best.theta, best.centre)], 2 * best.factor
+                return sampler, modes
+            starts, factor = [(mode.theta, mode.centre) for mode in modes], 2 * best.factor
+
+
+def _batched(sampler: Kind, lanes: int) -> Kind:
+    draws = min((lanes - near_count(lanes)) // _TRIES_PER_DRAW, _MOST_DRAWS)
+    return replace(sampler, num_tries=lanes, num_draws=draws)  # pyright: ignore[reportArgumentType]
+
+
+def _visited(modes: list[Mode]) -> tuple[list[Mode], str]:
+    """Those that the chains will move between, and the end of a reason if that is not all."""
+    if len(modes) <= search.MOST_MODES:
+        return modes, ""
+    if modes[len(modes) // 2].log_mass > modes[0].log_mass - _ALIKE:
+        return modes[:1], "; of many modes that look alike, as labellings do, it kept to one"
+    return modes[: search.MOST_MODES], f"; of many modes it kept to the {search.MOST_MODES} largest"
 
 
 def work(target: ModelTarget, sampler: Sampler) -> int:

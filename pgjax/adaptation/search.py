@@ -5,7 +5,7 @@ ranks by importance weight, not by density, so that it settles at the posterior'
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from pgjax.trees import AnyArray
 
 _MOST_GENERATIONS = 300
 _PATIENCE = 6
+MOST_MODES, _SEARCHES_PER_MODE = 8, 7
 NEGLIGIBLE = 8.0  # a mode this far below the best, in log density, holds no mass that matters
 
 
@@ -24,6 +25,12 @@ class Mode(NamedTuple):
     path: AnyArray  # the most probable one near the centre, if the landscape has any
     log_density: float
     theta: Theta  # for the values of the discrete parameters
+    anchor: Any = None  # of a twist at this mode, once one is fitted
+    spread: AnyArray = None  # of the path under that twist
+
+    @property
+    def log_mass(self) -> float:
+        return self.log_density + np.linalg.slogdet(self.factor)[1]
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         return self.centre + self.factor @ rng.standard_normal(len(self.centre))
@@ -34,21 +41,28 @@ class Mode(NamedTuple):
 
 
 def find_modes(
-    rng: np.random.Generator, landscapes: Iterable[Landscape], factor: np.ndarray
+    rng: np.random.Generator, landscapes: Iterable[Landscape], factor: np.ndarray, least: int
 ) -> list[Mode]:
-    """The modes that hold mass, highest first. `factor` gives the spread of the first points."""
-    found: list[Mode] = []
-    for landscape in landscapes:
+    """The modes that hold mass, largest first. `factor` gives the spread of the first points.
+
+    There are at `least` so many searches, and more while they keep finding modes: the more there
+    are, the less often a search meets the last one. They end past `MOST_MODES`.
+    """
+    found, kept, in_vain = [], [], 0
+    for count, landscape in enumerate(landscapes, 1):
         if mode := _climb(rng, landscape, factor, found):
             found.append(mode)
-        if len(factor) == 0:
+        before, kept = len(kept), massive(found)
+        in_vain = 0 if len(kept) > before else in_vain + 1
+        enough = count >= least and in_vain >= _SEARCHES_PER_MODE * (len(kept) - 1)
+        if enough or len(kept) > MOST_MODES or not len(factor):
             break
+    return kept
 
-    def mass(mode: Mode) -> float:
-        return mode.log_density + np.linalg.slogdet(mode.factor)[1]
 
-    found.sort(key=mass, reverse=True)
-    return [mode for mode in found if mass(mode) > mass(found[0]) - NEGLIGIBLE]
+def massive(modes: list[Mode]) -> list[Mode]:
+    modes = sorted(modes, key=lambda mode: -mode.log_mass)
+    return [mode for mode in modes if mode.log_mass > modes[0].log_mass - NEGLIGIBLE]
 
 
 def _climb(
@@ -67,6 +81,8 @@ def _climb(
         heights = landscape.heights(rng, strategy.points(noise), best - median >= 20 + size)
         if np.isfinite(heights).sum() < POPULATION // 4:
             strategy.factor *= 0.3
+            if (stalled := stalled + 1) > 3 * _PATIENCE:
+                break
             continue
         strategy.update(noise, heights + 0.5 * (noise**2).sum(1))
         best, median = heights.max(), np.median(heights)

@@ -1,8 +1,8 @@
 """Measuring how well a Gaussian twist fits a model, by Laplace's approximation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pgjax import trees
 from pgjax.adaptation.initialisation import Point
 from pgjax.adaptation.landscapes import POPULATION, LaplaceLandscape, Survey, laplace, survey
-from pgjax.adaptation.search import NEGLIGIBLE, Mode, find_modes
+from pgjax.adaptation.search import Mode, find_modes
 from pgjax.model.program import Derived, Recursion
 from pgjax.model.target import ModelTarget
 from pgjax.samplers.protocol import Start
@@ -19,26 +19,35 @@ from pgjax.trees import Tree
 from pgjax.twisting.anchor import following, still_anchor
 
 _BEGINNING = 2048  # times
+_VALLEY = 4.0  # in log density
 _NEIGHBOURS = 2  # on each side of a time
 
 
-def only_mode(rng: np.random.Generator, target: ModelTarget, points: list[Point]) -> Mode | None:
-    """That of the posterior of θ; None if there are several, or none."""
-    factor = np.diag(0.1 * points[0].prior_scale)
+def laplace_modes(
+    rng: np.random.Generator, target: ModelTarget, points: Iterator[Point], least: int
+) -> list[Mode]:
+    """Those of the posterior of θ that a valley parts, from at `least` so many searches."""
+    first = next(points)
+    points, factor = chain([first], points), np.diag(0.1 * first.prior_scale)
     if target.length >= 4 * _BEGINNING and not target.layout.is_panel and len(factor):
         # Starts from the posterior given the beginning stay far apart in what the rest informs.
         program: Any = _Beginning(target.program)
-        short = [point._replace(coordinates=point.coordinates[:_BEGINNING]) for point in points]
-        if modes := _modes(rng, ModelTarget(target.data, program), short, factor):
-            z = (mode.draw(rng) for mode in cycle(modes))
-            points, factor = [point._replace(z=next(z)) for point in points], 0.5 * modes[0].factor
-    modes = _modes(rng, target, points, factor)
-    return None if not modes or any(_apart(target, modes[0], m) for m in modes[1:]) else modes[0]
+        short = (point._replace(coordinates=point.coordinates[:_BEGINNING]) for point in points)
+        if modes := _modes(rng, ModelTarget(target.data, program), short, factor, least):
+            pairs = zip(points, cycle(modes), strict=False)
+            points, factor = (p._replace(z=m.draw(rng)) for p, m in pairs), 0.5 * modes[0].factor
+            least = max(least // 2, 2 * len(modes))
+    distinct: list[Mode] = []
+    for mode in _modes(rng, target, points, factor, least):
+        distinct += [mode] * all(_apart(target, other, mode) for other in distinct)
+    return distinct
 
 
-def _modes(rng: Any, target: ModelTarget, points: list[Point], factor: np.ndarray) -> list[Mode]:
+def _modes(
+    rng: Any, target: ModelTarget, points: Iterator[Point], factor: np.ndarray, least: int
+) -> list[Mode]:
     each = (LaplaceLandscape(target, point.theta, point.z, point.coordinates) for point in points)
-    return find_modes(rng, each, factor)
+    return find_modes(rng, each, factor, least)
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ def _apart(target: ModelTarget, first: Mode, second: Mode) -> bool:
     line = np.linspace(first.centre, second.centre, POPULATION)
     likelihood = laplace(target, np.linspace(first.path, second.path, POPULATION), 15)
     heights = survey(likelihood, second.theta, line).log_density
-    return bool(heights.min() < min(heights[0], heights[-1]) - NEGLIGIBLE)
+    return bool(heights.min() < min(heights[0], heights[-1]) - _VALLEY)
 
 
 class TwistTrial:
@@ -64,6 +73,7 @@ class TwistTrial:
         self._noise = self._paired(mode.path.shape)
         first = self._survey(mode.path, 4, self._noise)
         self._path, self._sd = first.found.mode[0], first.found.coordinates.std(0)
+        self._height = first.log_density[0]
         self.theta, self._potentials = trees.on_host(first.theta, 0), first.found.log_potentials
         with np.errstate(invalid="ignore", over="ignore"):
             self.variances = self._potentials.var(0) + 0 * first.log_density.sum()
@@ -74,19 +84,33 @@ class TwistTrial:
         with np.errstate(invalid="ignore", over="ignore"):
             return far.mean(0) - self._potentials.mean(0)
 
-    def other_modes(self, paths: Sequence[np.ndarray]) -> np.ndarray:
-        """By lane and time, whether Newton's steps end elsewhere: from `paths`, then from afar."""
+    def other_modes(self, paths: Sequence[np.ndarray]) -> tuple[np.ndarray, list[Mode]]:
+        """Where Newton's steps end elsewhere, by lane and time, and the modes that they end at.
+
+        The first lanes start from `paths`, and the others from afar.
+        """
         reach = self._rng.choice([1.0, 3.0], (POPULATION, 1, 1)) * (
             self._path.std(0) + 2 * self._sd
         )
         starts = self._path + reach * self._noise
         starts[: len(paths)] = np.reshape(paths, (-1, *self._path.shape))
-        found = self._survey(starts, 16, 0 * self._noise).found
+        # A path that is slow to move has its other modes at other levels, all of it together.
+        shifts = np.array([-2, -1, 1, 2])[:, None, None] * (np.abs(self._path).mean(0) + self._sd)
+        starts[-5:] = [-self._path, *(self._path + shifts)]
+        _, heights, _, found = self._survey(starts, 16, 0 * self._noise)
         # A path that still moves crosses its last position here and there, so neighbours must rest.
         at_rest = (np.abs(found.coordinates - found.mode) < 0.1 * self._sd).all(-1)
         padded = np.pad(at_rest, [(0, 0), (_NEIGHBOURS, _NEIGHBOURS)], constant_values=True)
         settled = sliding_window_view(padded, 2 * _NEIGHBOURS + 1, axis=1).all(-1)
-        return settled & (np.abs(found.mode - self._path) > 3 * self._sd).any(-1)
+        modes = [self._mode._replace(path=self._path)]
+        for lane in np.argsort(-heights):
+            path, height = found.mode[lane], self._mode.log_density + heights[lane] - self._height
+            if settled[lane].all() and all(self._differs(path, m.path).any() for m in modes):
+                modes.append(self._mode._replace(path=path, log_density=height))
+        return settled & self._differs(found.mode, self._path), modes
+
+    def _differs(self, path: np.ndarray, other: np.ndarray) -> np.ndarray:
+        return (np.abs(path - other) > 3 * self._sd).any(-1)
 
     def here(self, chains: Start) -> Start:
         """`chains`, with the mode and an anchor at it."""
@@ -105,7 +129,8 @@ class TwistTrial:
         anchor = following(anchor, offsets[usable], drawn.found.mode[usable])
         lanes = np.resize(np.flatnonzero(usable), count)
         theta, path, z = trees.on_host((drawn.theta, drawn.found.path, centre + offsets), lanes)
-        return Start(theta, path, z, np.linalg.norm(factor, axis=1), [self._mode], anchor)
+        mode = self._mode._replace(anchor=anchor, spread=self._sd)
+        return Start(theta, path, z, np.linalg.norm(factor, axis=1), [mode], anchor)
 
     def _survey(
         self, starts: np.ndarray, steps: int, noise: np.ndarray, offsets: Any = 0

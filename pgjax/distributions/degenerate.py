@@ -131,3 +131,17 @@ def _eliminated(covariance: Array, rounding: Any) -> Array:
     start = covariance, jnp.eye(len(index), dtype=covariance.dtype)
     rows = index, jnp.broadcast_to(jnp.asarray(rounding, covariance.dtype), index.shape)
     return lax.scan(eliminate, start, rows, unroll=len(index) <= 4)[1].T
+
+
+def resolvable(law: Law) -> Law:
+    """In 64 bits, a normal law whose positive scale is at least 64 of the floats at its centre.
+
+    Smaller noise would round away, and leave a path with no density. Nothing else can tell the two
+    laws apart. In 32 bits something could, so warm-up goes on to 64 where a scale comes near.
+    """
+    if type(inner := core(law)) is not dist.Normal or jnp.result_type(float) != jnp.float64:
+        return law
+    centre, scale = jnp.asarray(inner.loc), jnp.asarray(inner.scale)
+    least = lax.stop_gradient(64 * np.finfo(np.float64).eps * jnp.abs(centre))
+    scale = jnp.where((scale > 0) & (scale < least), least, scale)
+    return dist.Normal(centre, scale).expand(law.shape()).to_event(law.event_dim)

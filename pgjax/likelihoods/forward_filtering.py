@@ -46,10 +46,10 @@ def summed(model: ModelTarget, thetas: Theta) -> Array:
     return _passes(model, thetas, over_time)[1][0]
 
 
-def filtered(model: ModelTarget, theta: Theta) -> tuple[Array, ...]:
-    """By time: log p(y[t] | y[:t]), each state's probability, and its links' relative weights."""
-    found = _passes(model, trees.repeat(theta, 1), functools.partial(_stacked, "narrow", 3))[1]
-    return tuple(a[..., 0] for a in found)
+def filtered(model: ModelTarget, thetas: Theta) -> tuple[Array, ...]:
+    """By time and lane: log p(y[t] | y[:t]), each state's probability, and its links' weights."""
+    mode = "narrow" if lanes_of(thetas) == 1 else "wide"
+    return _passes(model, thetas, functools.partial(_stacked, mode, 3))[1]
 
 
 def differentiable_terms(model: ModelTarget, theta: Theta) -> Array:

@@ -32,5 +32,5 @@ class Laplace(Likelihood):
 
         return jax.vmap(lane)(thetas, self.starts, self.noise)
 
-    def path(self, key: Array, theta: Theta, found: Ascent) -> tuple[Tree, Array, Array]:
+    def paths(self, key: Array, thetas: Theta, found: Ascent) -> tuple[Tree, Array, Array]:
         return found.path, jnp.ones(self.target.length, bool), jnp.int32(-1)

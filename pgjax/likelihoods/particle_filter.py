@@ -40,5 +40,5 @@ class ParticleFilter(Likelihood):
         pinned = (jnp.arange(count) == 0) & (reference is not None)
         return each(lane, (jax.random.split(key, count), thetas, pinned))
 
-    def path(self, key: Array, theta: Theta, found: Tree) -> tuple[Tree, Array, Array]:
-        return found
+    def paths(self, key: Array, thetas: Theta, found: Tree) -> tuple[Tree, Array, Array]:
+        return found[0], found[1].any(0), found[2].max()

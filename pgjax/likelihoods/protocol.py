@@ -18,7 +18,7 @@ class Weighed(NamedTuple):
 
     log_terms: AnyArray  # (lanes, terms); their differences keep what their sum would round away
     failed_at: AnyArray  # the time at which a filter died, or -1
-    found: Tree  # whatever `path` needs
+    found: Tree  # whatever `paths` needs
 
 
 class Likelihood(trees.Node, ABC):
@@ -29,14 +29,14 @@ class Likelihood(trees.Node, ABC):
         """At each lane of `thetas`. A `reference` is the path that goes with the first lane."""
 
     @abstractmethod
-    def path(self, key: Array, theta: Theta, found: Tree) -> tuple[Tree, Array, Array]:
-        """A path for one lane, the times at which it is new, and the first time that failed."""
+    def paths(self, key: Array, thetas: Theta, found: Tree) -> tuple[Tree, Array, Array]:
+        """A path for each of some lanes, the times at which any is new, and a time that failed."""
 
     def __call__(self, key: Array, theta: Theta) -> tuple[Array, Tree]:
         """log p(y | θ), constants included, and a path."""
         weigh_key, path_key = jax.random.split(key)
-        terms, _, found = trees.take(self.weigh(weigh_key, trees.repeat(theta, 1)), 0)
-        return jnp.sum(terms), self.path(path_key, theta, found)[0]
+        terms, _, found = self.weigh(weigh_key, thetas := trees.repeat(theta, 1))
+        return jnp.sum(terms), trees.take(self.paths(path_key, thetas, found)[0], 0)
 
 
 def lanes_of(thetas: Theta) -> int:

@@ -4,22 +4,23 @@ from collections.abc import Collection
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 
 from pgjax import trees
 from pgjax.distributions.coordinates import support_bijector
-from pgjax.distributions.validity import Law
+from pgjax.distributions.validity import Law, core
 from pgjax.model.target import ModelTarget
 from pgjax.numerics.logs import add_logs
 from pgjax.smc.feynman_kac import Theta
+
+_FOLD = -300.0
 
 
 def unconstrain(model: ModelTarget, theta: Theta, names: Collection[str]) -> Array:
     """The coordinates of the parameters in `names`, in the order that the prior draws them."""
     sites = model.head(lambda name, _: theta[name])[0].latent.values()
-    return trees.join(
-        [support_bijector(s.law).coordinates(s.value) for s in sites if s.name in names]
-    )
+    return trees.join([_coordinates(site.law, site.value) for site in sites if site.name in names])
 
 
 def constrain(
@@ -32,13 +33,34 @@ def constrain(
         if name not in names:
             return theta[name]
         bijector = support_bijector(law)
-        value, log_jacobian = bijector.value(cursor(bijector.shape(law)))
+        z = cursor(bijector.shape(law))
+        if _has_a_long_tail(law):
+            folded = jnp.maximum(z, _FOLD) - 5 * jnp.log1p(jnp.maximum(_FOLD - z, 0) / 5)
+            log_jacobians.append(jnp.sum(core(law).concentration * (z - folded)))
+            z = folded
+        value, log_jacobian = bijector.value(z)
         log_jacobians.append(log_jacobian)
         return value
 
     sites = model.head(choose)[0]
     values = {name: site.value for name, site in sites.latent.items()}
     return values, add_logs(sum(log_jacobians, jnp.zeros(())), sites.log_density())
+
+
+def _has_a_long_tail(law: Law) -> bool:
+    """A vague gamma prior has much of its mass below the smallest float.
+
+    There its log density is linear in z. So z below `_FOLD` is scored as it is, but folded one to
+    one into values that floats can hold, and that are as good as zero.
+    """
+    return type(core(law)) is dist.Gamma and jnp.result_type(float) == jnp.float64
+
+
+def _coordinates(law: Law, value: Array) -> Array:
+    z = support_bijector(law).coordinates(value)
+    if not _has_a_long_tail(law):
+        return z
+    return jnp.maximum(z, _FOLD) - 5 * jnp.expm1(jnp.maximum(_FOLD - z, 0) / 5)
 
 
 def dimension(model: ModelTarget, names: Collection[str]) -> int:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from numpyro.primitives import Messenger
 
 from pgjax._xla.tracing import get_opaque_trace_state, is_traced
-from pgjax.distributions.degenerate import reduced
+from pgjax.distributions.degenerate import reduced, resolvable
 from pgjax.distributions.density import log_density
 from pgjax.distributions.draws import Sampler
 from pgjax.distributions.supports import has_density, unwrapped
@@ -128,7 +128,8 @@ class Sites(Messenger):
             law = law.expand_by(shape)
         if msg["value"] is not None:
             present = msg["infer"].get("present")
-            self.observed.append(Site(name, law, jnp.asarray(msg["value"]), present, msg["scale"]))
+            value = jnp.asarray(msg["value"])
+            self.observed.append(Site(name, resolvable(law), value, present, msg["scale"]))
             return
         if name in self.latent:
             raise ValueError(f"Site {name!r} is drawn twice. Give each draw its own name.")
@@ -196,7 +197,7 @@ class StepSites(Sites):
             raise NeedsKey
         inner, mask = _unmasked(law)
         if mask is True and not issubclass(type(inner), dist.ImproperUniform):
-            return law
+            return resolvable(law)
         # A masked site has density 1 at each value, which is a multiple of a uniform law.
         mask, kind = jnp.asarray(mask), type(inner)
         if kind in (dist.CategoricalProbs, dist.CategoricalLogits):

@@ -22,7 +22,7 @@ from pgjax.samplers.protocol import ByChain, Chain, Sampler, Tuning, by_chain, w
 from pgjax.trees import Tree
 
 _CHUNK_BYTES, _ALL_CHUNKS_BYTES = 1 << 23, 1 << 28  # of the paths of one chain, and of all
-_CHUNK_DRAWS = 200
+_CHUNK_DRAWS, _CHUNK_STEPS = 200, 10  # whichever is more
 _CHUNK_WORK = 50_000_000  # particle steps per chain: a fraction of a second
 
 
@@ -36,6 +36,7 @@ class Run(NamedTuple):
     iteration: int = 0
     warmed_up_at: int | None = None  # the iteration, once warm-up has ended
     unavailable: int = 0  # iterations during warm-up
+    extremes: Tree = None  # a low and a high value of each parameter in the last window
 
 
 def advance(
@@ -59,8 +60,9 @@ def advance(
         group = max((size for size in sampler.group_sizes if group % size == 0), default=1)
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(run.chains.path)) // num_chains
     # Neither number depends on the layout, or the sums of warm-up would round differently.
-    rows = int(np.clip(min(_CHUNK_BYTES, _ALL_CHUNKS_BYTES // num_chains) // size, 1, _CHUNK_DRAWS))
-    kept = int(np.clip(_CHUNK_WORK // (work(target, sampler) * thinning), 1, rows))
+    batch, room = sampler.num_draws, min(_CHUNK_BYTES, _ALL_CHUNKS_BYTES // num_chains) // size
+    rows = batch * int(np.clip(room // batch, 1, max(_CHUNK_DRAWS // batch, _CHUNK_STEPS)))
+    kept = batch * int(np.clip(_CHUNK_WORK // (work(target, sampler) * thinning), 1, rows // batch))
     width = group * (mesh.size if mesh else 1)
     groups = np.pad(own, (0, -len(own) % width), "edge").reshape(-1, width)
     states = run.chains, by_chain(run.tuning)
@@ -69,11 +71,13 @@ def advance(
     key, target, shared = jax.device_put((key, target, shared), everywhere)
 
     def chunk(job: tuple[np.ndarray, State], start: int) -> tuple[Tree, Chunk]:
-        span = range(start, min(start + stride, end))
-        schedule = np.array([span.start, len(span), thinning, adapt], np.int32)
+        stop, origin = min(start + stride, end), start if adapt else run.warmed_up_at
+        schedule = np.array([origin, start, stop, thinning, adapt], np.int32)
         made = _chunk(key, job[0], target, shared, job[1], schedule, sampler, rows, mesh)
         states, chunk = jax.tree.map(np.asarray, made)
-        draws, seen = jax.tree.map(lambda a: a[: len(span) // thinning].swapaxes(0, 1), chunk[:2])
+        filled = (stop - start) // thinning
+        draws, z = trees.on_host((chunk.draws, chunk.seen[0]), np.s_[:, :filled])
+        seen = z, trees.on_host(chunk.seen[1], np.s_[:, : -(-filled // batch)])
         return (job[0], states), chunk._replace(draws=draws, seen=seen if adapt else None)
 
     stride, end = kept * thinning, run.iteration + count
@@ -103,7 +107,6 @@ def _chunk(
     """Each device of the `mesh`, if there is one, runs its own group."""
     group = partial(run_group, sampler=sampler, rows=rows)
     if mesh is not None:
-        same, split, by_row = jax.P(), jax.P("chains"), jax.P(None, "chains")
-        results = split, Chunk._make([by_row, by_row, split, split, split, split])
-        group = sharded(group, mesh, (same, split, same, same, split, same), results)
+        same, split = jax.P(), jax.P("chains")
+        group = sharded(group, mesh, (same, split, same, same, split, same), split)
     return group(key, ids, target, tuning, states, schedule)

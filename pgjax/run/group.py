@@ -1,6 +1,7 @@
 """The compiled loop of one group of chains, and what it records."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,46 +52,74 @@ def run_group(
     sampler: Sampler,
     rows: int,
 ) -> tuple[State, Chunk]:
-    first, count, thinning, adapt = schedule[0], schedule[1], schedule[2], schedule[3] > 0
+    """Make the draws from number `first` up to `end`. Steps begin at `origin`, and every `size`.
 
-    def one(key: Array, state: State, iteration: Array) -> tuple[State, Tree, Tree, Array]:
-        key, (chain, own) = jax.random.fold_in(key, iteration), state
+    After warm-up, a step that is not used up is left undone, so that a later call repeats it.
+    """
+    origin, first, end, thinning, adapt = *schedule[:4], schedule[4] > 0
+    size = sampler.num_draws
+
+    def one(key: Array, state: State, begin: Array) -> tuple[State, Tree, Tree, Array]:
+        key, (chain, own) = jax.random.fold_in(key, begin), state
         chain, info, tried = iterate(key, target, sampler, with_own(tuning, own), chain)
-        seen = unconstrain(target, chain.theta, target.layout.continuous), info.statistics
-        state = chain, trees.select(adapt, info.adapted, own)
-        return state, (_draw(target, chain, info), seen), (info.failed_at, tried), info.changed
+        new, last = (chain, trees.select(adapt, info.adapted, own)), (info.failed_at, tried)
+        if info.batch is None:
+            record = _record(target, chain, info.changed, info.accepted)
+            return new, trees.repeat((record, info.statistics), 1), last, info.changed
+        numbers = begin + jnp.arange(size)
+        kept = first + (row_of(begin) + 1 + jnp.arange(size)) * thinning - 1 - begin
+        draws, accepted, renewed = trees.take(info.batch, jnp.minimum(kept, size - 1))
+        record = jax.vmap(partial(_record, target))(draws, renewed, accepted.astype(float))
+        changes = (info.batch.renewed & (numbers >= first) & (numbers < end)).sum(dtype=jnp.int32)
+        new = trees.select(adapt | (begin + size <= end), new, state)
+        return (
+            new,
+            (record, trees.repeat(info.statistics, 1)),
+            last,
+            jnp.full(target.length, changes),
+        )
+
+    def row_of(begin: Array) -> Array:
+        """That of the next draw to keep."""
+        return jnp.maximum(begin - first, 0) // thinning
 
     @jax.jit  # so that the shapes below and the loop share one trace
-    def everyone(keys: Array, states: State, iteration: Array) -> tuple[State, Tree, Tree, Array]:
+    def everyone(keys: Array, states: State, begin: Array) -> tuple[State, Tree, Tree, Array]:
         if len(ids) > 1:
-            return jax.vmap(one, (0, 0, None))(keys, states, iteration)
-        return trees.repeat(one(keys[0], jax.tree.map(lambda a: a[0], states), iteration), 1)
+            return jax.vmap(one, (0, 0, None))(keys, states, begin)
+        return trees.repeat(one(keys[0], jax.tree.map(lambda a: a[0], states), begin), 1)
 
     def step(loop: tuple[Array, State, Chunk]) -> tuple[Array, State, Chunk]:
-        i, states, chunk = loop
-        states, record, last, changed = everyone(keys, states, first + i)
-        draws, seen = jax.tree.map(
-            lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, i // thinning, 0),
-            chunk[:2],
-            record,
-        )
-        failed = last[0] >= 0
+        begin, states, chunk = loop
+        states, (record, statistics), last, changed = everyone(keys, states, begin)
+        draws, z = _written((chunk.draws, chunk.seen[0]), record, row_of(begin))
+        seen = z, _written(chunk.seen[1], statistics, row_of(begin) // size)
+        failed, made = last[0] >= 0, jnp.minimum(begin + size, end) - jnp.maximum(begin, first)
         changes, failures = chunk.changes + changed, chunk.failures + failed
-        done = chunk.done + (adapt | ~failed)
-        return i + 1, states, Chunk(draws, seen, changes, failures, last, done)
+        done = chunk.done + made * (adapt | ~failed)
+        return begin + size, states, Chunk(draws, seen, changes, failures, last, done)
 
     def unfinished(loop: tuple[Array, State, Chunk]) -> Array:
-        return (loop[0] < count) & (adapt | ~loop[2].failures.any())
+        return (jnp.maximum(loop[0], first) < end) & (adapt | ~loop[2].failures.any())
+
+    def room(like: Tree, count: int) -> Tree:
+        return jax.tree.map(lambda a: jnp.zeros((len(ids), count, *a.shape[2:]), a.dtype), like)
 
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, ids)
-    _, record, last, changed = trees.zeros(everyone.eval_shape(keys, states, first))
-    none, (draws, seen) = jnp.zeros(len(ids), jnp.int32), trees.repeat(record, rows)
-    empty = Chunk(draws, seen, changed.astype(jnp.int32), none, last, none)
-    return lax.while_loop(unfinished, step, (jnp.int32(0), states, empty))[1:]
+    _, (record, statistics), last, changed = everyone.eval_shape(keys, states, first)
+    none, (draws, z) = jnp.zeros(len(ids), jnp.int32), room(record, rows + size - 1)
+    seen, changes = (z, room(statistics, rows // size)), jnp.zeros(changed.shape, jnp.int32)
+    empty = Chunk(draws, seen, changes, none, trees.zeros(last), none)
+    return lax.while_loop(unfinished, step, (first - (first - origin) % size, states, empty))[1:]
 
 
-def _draw(target: ModelTarget, chain: Chain, info: Info) -> Draw:
-    stats = {"lp": target.log_joint(*chain), "path_change": info.changed.mean(dtype=float)}
-    if info.accepted is not None:
-        stats["accepted"] = info.accepted
-    return Draw(*target.outputs(*chain), stats)
+def _written(rows: Tree, new: Tree, row: Array) -> Tree:
+    return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, row, 1), rows, new)
+
+
+def _record(target: ModelTarget, chain: Chain, changed: Array, accepted: Any) -> tuple[Draw, Array]:
+    stats = {"lp": target.log_joint(*chain), "path_change": changed.mean(dtype=float)}
+    if accepted is not None:
+        stats["accepted"] = accepted
+    z = unconstrain(target, chain.theta, target.layout.continuous)
+    return Draw(*target.outputs(*chain), stats), z

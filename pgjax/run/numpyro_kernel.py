@@ -27,7 +27,7 @@ from pgjax.run.group import iterate
 from pgjax.run.precision import single_precision_suffices
 from pgjax.run.problem import once, pose
 from pgjax.run.warmup import Warmup
-from pgjax.samplers.protocol import Chain, Sampler, Tuning, by_chain, with_own
+from pgjax.samplers.protocol import Batch, Chain, Sampler, Tuning, by_chain, with_own
 from pgjax.smc.feynman_kac import Theta, Update
 from pgjax.structure.noiseless import as_it_is, reducer
 
@@ -44,6 +44,14 @@ class _Static:
     reading: Any  # of the model
 
 
+class _Draw(NamedTuple):
+    z: Theta
+    accept_prob: Array
+    path_change: Array
+    potential_energy: Array
+    diverging: Array
+
+
 class ParticleGibbsState(NamedTuple):
     """An unavailable sweep sets `diverging`, and fills `z` with NaN or the lowest integer."""
 
@@ -53,7 +61,8 @@ class ParticleGibbsState(NamedTuple):
     path_change: Array  # the share of times at which the sweep renewed the path
     potential_energy: Array  # minus the joint log density
     diverging: Array
-    chain: Chain
+    chain: Chain  # after the last step
+    batch: _Draw  # the draws of that step, which are handed out one by one
     static: _Static
     tuning: Tuning
     idle: Array  # the number of warm-up iterations that the pilot chains have made unnecessary
@@ -122,10 +131,7 @@ class ParticleGibbs(MCMCKernel):
         return _start(rng_key, init_params, target, static, run.tuning, run.chains, idle)
 
     def sample(self, state: Any, model_args: Any, model_kwargs: Any) -> ParticleGibbsState:
-        target = self._target(model_args, model_kwargs)
-        if is_prng_key(state.rng_key):
-            return _step(target, state)
-        return each(functools.partial(_step, target), state)
+        return _next(self._target(model_args, model_kwargs), state)
 
     def postprocess_fn(self, model_args: Any, model_kwargs: Any) -> Callable[[Theta], Theta]:  # pyright: ignore[reportIncompatibleMethodOverride]
         return functools.partial(_all_sites, self._target(model_args, model_kwargs))
@@ -186,17 +192,20 @@ def _start(
     pilots: Chain,
     idle: int,
 ) -> ParticleGibbsState:
-    def start(key: Array, given: Any) -> ParticleGibbsState:
-        key, choice = jax.random.split(key)
-        pilot = jax.random.randint(choice, (), 0, _PILOT_CHAINS)
+    def start(key: Array, given: Any, pilot: Array) -> ParticleGibbsState:
         chain, own = trees.take((pilots, by_chain(tuning)), pilot)
         chain = chain._replace(theta=_with_given(target, chain.theta, given or {}))
         zero, count = jnp.zeros(()), jnp.zeros((), int)
         z, energy = _latent_sites(target, chain), -target.log_joint(*chain)
-        rest = chain, static, with_own(tuning, own), count + idle, key
-        return ParticleGibbsState(count, z, zero, zero, energy, zero > 0, *rest)
+        draw = _Draw(z, zero, zero, energy, zero > 0)
+        batch = trees.repeat(draw, static.sampler.num_draws)
+        rest = chain, batch, static, with_own(tuning, own), count + idle, key
+        return ParticleGibbsState(count, *draw, *rest)
 
-    return start(key, given) if is_prng_key(key) else jax.vmap(start)(key, given)
+    if not is_prng_key(key):
+        return jax.vmap(start)(key, given, jnp.arange(len(key)) % _PILOT_CHAINS)
+    key, choice = jax.random.split(key)
+    return start(key, given, jax.random.randint(choice, (), 0, _PILOT_CHAINS))
 
 
 def _with_given(target: ModelTarget, theta: Theta, given: dict[str, Array]) -> Theta:
@@ -216,22 +225,34 @@ def _with_given(target: ModelTarget, theta: Theta, given: dict[str, Array]) -> T
 
 
 @jax.jit
-def _step(target: ModelTarget, state: ParticleGibbsState) -> ParticleGibbsState:
-    def move() -> ParticleGibbsState:
-        key, next_key = jax.random.split(state.rng_key)
-        chain, info, _ = iterate(key, target, state.static.sampler, state.tuning, state.chain)
-        failed, z = info.failed_at >= 0, _latent_sites(target, chain)
-        return state._replace(
-            z=trees.select(failed, jax.tree.map(unusable, z), z),
-            accept_prob=jnp.asarray(jnp.nan if info.accepted is None else info.accepted, float),
-            path_change=info.changed.mean(dtype=float),
-            potential_energy=-target.log_joint(*chain),
-            diverging=failed,
-            chain=chain,
-            rng_key=next_key,
-        )
+def _next(target: ModelTarget, state: ParticleGibbsState) -> ParticleGibbsState:
+    """Of one chain, or of several that keep pace."""
+    single, step = is_prng_key(state.rng_key), functools.partial(_step, target, state.static)
+    made = jnp.ravel(state.i - state.idle)[0]
+    place, given = made % state.static.sampler.num_draws, (state.rng_key, state.chain, state.tuning)
+    key, chain, batch = lax.cond(
+        (made >= 0) & (place == 0),
+        lambda: step(given) if single else each(step, given),
+        lambda: (state.rng_key, state.chain, state.batch),
+    )
+    draw = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, place, 1 - single, False), batch)
+    return state._replace(i=state.i + 1, **draw._asdict(), chain=chain, batch=batch, rng_key=key)
 
-    return lax.cond(state.i < state.idle, lambda: state, move)._replace(i=state.i + 1)
+
+def _step(
+    target: ModelTarget, static: _Static, given: tuple[Array, Chain, Tuning]
+) -> tuple[Array, Chain, _Draw]:
+    key, next_key = jax.random.split(given[0])
+    chain, info, _ = iterate(key, target, static.sampler, given[2], given[1])
+    failed, accepted = info.failed_at >= 0, jnp.nan if info.accepted is None else info.accepted
+
+    def draw(chain: Chain, accepted: Array, renewed: Array) -> _Draw:
+        z, energy = _latent_sites(target, chain), -target.log_joint(*chain)
+        z = trees.select(failed, jax.tree.map(unusable, z), z)
+        return _Draw(z, accepted.astype(float), renewed.mean(dtype=float), energy, failed)
+
+    batch = info.batch or trees.repeat(Batch(chain, accepted, info.changed), 1)
+    return next_key, chain, jax.vmap(draw)(*batch)
 
 
 def unusable(like: Array) -> Array:

@@ -23,6 +23,7 @@ from pgjax.trees import Tree
 _TOLERANCE = 0.03  # in the log density of the whole path
 _FILTER_TOLERANCE = 0.1
 _LARGEST_COUNT = 4096  # in a state: the log factorial of more is wrong in the third decimal
+_FEWEST_FLOATS = 200  # in the scale of a noise
 _NUDGES = np.array([-3001, -701, -97, -11, 0, 29, 307, 1709])  # in gaps between floats
 
 
@@ -81,10 +82,7 @@ def single_precision_suffices(model: ModelTarget, run: Run) -> bool:
         return (size * rng.choice([-1, 1], a.shape)).astype(a.dtype)
 
     gaps = jax.tree.map(gap, state)
-    line = jax.tree.map(
-        lambda a, g: (a + np.multiply.outer(_NUDGES, g)).astype(a.dtype), state, gaps
-    )
-    terms, slopes = np.asarray(_terms(model, line, gaps, filters), float)
+    terms, slopes = np.asarray(_terms(model, _line(state, gaps), gaps, filters), float)
     counts = [np.abs(a * 1.0).max(initial=0) for a in jax.tree.leaves(state) if is_count(a)]
     if max(counts, default=0) > largest or not np.isfinite(terms[_NUDGES == 0]).all():
         return False
@@ -92,7 +90,30 @@ def single_precision_suffices(model: ModelTarget, run: Run) -> bool:
         errors = np.diff(terms, axis=0) - np.diff(_NUDGES)[:, None] * (slopes[1:] + slopes[:-1]) / 2
     # What is not finite lies past the edge of a support.
     errors, slope = (np.where(np.isfinite(a), a, 0) for a in (errors, slopes[_NUDGES == 0]))
-    return bool(np.sum((errors**2).mean(0) / 2 + slope**2) < tolerance**2)
+    if not np.sum((errors**2).mean(0) / 2 + slope**2) < tolerance**2:
+        return False
+    extremes = () if filters or not run.extremes else (0, 1)
+    return all(_is_resolved(model, trees.on_host(run.extremes, k), state[1]) for k in extremes)
+
+
+def _is_resolved(model: ModelTarget, theta: Theta, path: Tree) -> bool:
+    """Whether every noise at `theta` spans many floats, so that none was lost beyond it."""
+    rng = np.random.default_rng(0)
+
+    def gap(a: np.ndarray) -> np.ndarray:
+        size = np.spacing(np.abs(a)) if a.dtype.kind == "f" else 0
+        return (size * rng.choice([-1, 1], a.shape)).astype(a.dtype)
+
+    gaps = jax.tree.map(np.zeros_like, theta), jax.tree.map(gap, path)
+    slopes = np.asarray(_terms(model, _line((theta, path), gaps), gaps, False), float)[1]
+    with np.errstate(invalid="ignore"):
+        return not ((slopes[0] - slopes[-1]) / np.ptp(_NUDGES) > _FEWEST_FLOATS**-2).any()
+
+
+def _line(state: Tree, gaps: Tree) -> Tree:
+    return jax.tree.map(
+        lambda a, g: (a + np.multiply.outer(_NUDGES, g)).astype(a.dtype), state, gaps
+    )
 
 
 def _floor(a: np.ndarray) -> np.ndarray:

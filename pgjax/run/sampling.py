@@ -158,7 +158,7 @@ def _identity(
 ) -> dict[str, Any]:
     """All that decides the draws, other than the model."""
     y, inputs, labels = problem.observed
-    return options._asdict() | {
+    return dict(zip(options._fields[:4], options, strict=False)) | {
         "update": options.update is not None,
         "sampler": options.sampler and re.sub("0x[0-9a-f]+", "", repr(options.sampler)),
         "key": digest(jax.random.key_data(key)),

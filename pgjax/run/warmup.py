@@ -16,7 +16,7 @@ from pgjax.run.chunks import Run, advance
 from pgjax.run.group import Chunk
 from pgjax.samplers.protocol import Chain, by_chain, with_own
 from pgjax.samplers.window import Window, gathered
-from pgjax.trees import Tree
+from pgjax.trees import AnyArray, Tree
 
 
 class Warmup:
@@ -60,16 +60,19 @@ class Warmup:
         `report` is told how many iterations are made.
         """
         share = self.policy.window_end(run.tuning, run.iteration)
-        seen, changes, failures = None, np.zeros(()), 0
+        seen, changes, failures, extremes = None, np.zeros(()), 0, []
         for run, chunk in self._chunks(run, round(share * self.length)):  # noqa: B007, B020
             seen, changes = gathered(seen, chunk.seen), changes + chunk.changes.mean(0)
             failures += int(chunk.failures.sum())
+            extremes.append(chunk.draws)
             report(int(chunk.done[0]))
         assert seen is not None
         window = Window(
             self.target, share, run.chains, seen[0], seen[1], changes / seen[0].shape[1]
         )
-        return partial(self._learned, run._replace(unavailable=run.unavailable + failures), window)
+        extremes = jax.tree.map(lambda *each: np.sort(np.concatenate(each), 0)[[0, -1]], *extremes)
+        run = run._replace(unavailable=run.unavailable + failures, extremes=extremes)
+        return partial(self._learned, run, window)
 
     def _chunks(self, run: Run, end: int) -> Iterator[tuple[Run, Chunk]]:
         """`advance`, from the last chunk that can be recalled."""
@@ -80,8 +83,9 @@ class Warmup:
             arguments = self._chain_key, self.target, run, end - run.iteration
             live = live or advance(*arguments, adapt=True, alone=self._alone)
             after, chunk = next(live)
+            extremes = {name: _tails(chunk.draws.theta[name]) for name in run.chains.theta}
             state = jax.tree.leaves((after.chains, by_chain(after.tuning)))
-            return after.iteration, state, chunk._replace(draws=None, last=None)
+            return after.iteration, state, chunk._replace(draws=extremes, last=None)
 
         while run.iteration < end:
             iteration, state, chunk = recalled(run.iteration, evaluate)
@@ -117,6 +121,12 @@ class Warmup:
 
     def _generator(self, iteration: int) -> np.random.Generator:
         return np.random.default_rng([iteration, *np.asarray(self._host_key).tolist()])
+
+
+def _tails(draws: AnyArray) -> np.ndarray:
+    """The values beyond which 3% of the draws lie, below and above."""
+    ordered = np.sort(np.concatenate(np.asarray(draws)), 0)
+    return ordered[[len(ordered) // 32, -1 - len(ordered) // 32]]
 
 
 def chain_key(key: Array) -> Array:

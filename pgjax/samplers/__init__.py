@@ -7,6 +7,7 @@ from pgjax.samplers.hamiltonian import Hamiltonian
 from pgjax.samplers.marginal import Enumeration, ParticleMarginal
 from pgjax.samplers.protocol import Chain, Info, Sampler
 from pgjax.samplers.transport_hamiltonian import TransportHamiltonian
+from pgjax.samplers.twisted_marginal import TwistedMarginal
 from pgjax.samplers.twisted_smc import TwistedSMC
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Repeat",
     "Sampler",
     "TransportHamiltonian",
+    "TwistedMarginal",
     "TwistedSMC",
     "UserUpdate",
 ]

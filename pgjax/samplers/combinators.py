@@ -64,7 +64,11 @@ class _Combination(Sampler):
 
 @dataclass(frozen=True)
 class Cycle(_Combination):
-    """Each of `parts` in turn. Without any, the chain stays where it is."""
+    """Each of `parts` in turn, with the last one's draws. Without any, the chain stays."""
+
+    @property
+    def num_draws(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.parts[-1].num_draws if self.parts else 1
 
     def step(
         self, key: Array, target: ModelTarget, tuning: Tuning, chain: Chain
@@ -73,7 +77,7 @@ class Cycle(_Combination):
         for number, (part, own) in enumerate(zip(self.parts, tuning, strict=True)):
             chain, info = part.step(keys[number], target, own, chain)
             infos.append(info)
-        return chain, _together(target, infos)
+        return chain, _together(target, infos)._replace(batch=infos[-1].batch if infos else None)
 
 
 @dataclass(frozen=True)
@@ -157,7 +161,7 @@ def _shared(sampler: Sampler, target: ModelTarget, tuning: Tuning) -> Any:
 
     def step(key: Array, chain: Chain) -> tuple[Chain, Info]:
         chain, info = sampler.step(key, target, tuning, chain)
-        return chain, info._replace(accepted=_together(target, [info]).accepted)
+        return chain, info._replace(accepted=_together(target, [info]).accepted, batch=None)
 
     return jax.jit(step)
 

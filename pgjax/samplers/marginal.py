@@ -17,15 +17,31 @@ from pgjax.likelihoods.protocol import Likelihood
 from pgjax.model.target import ModelTarget
 from pgjax.samplers.leapfrog import parameter_move
 from pgjax.samplers.move import Move
-from pgjax.samplers.multiple_try import Tries
-from pgjax.samplers.protocol import Chain, Info, Tuning
+from pgjax.samplers.multiple_try import Tries, moved, near_count
+from pgjax.samplers.protocol import Batch, Chain, Info, Tuning
+from pgjax.smc.feynman_kac import Theta
 from pgjax.smc.resampling import SCHEMES
 from pgjax.smc.state import first_failure
 from pgjax.structure.finite import known_lattice
+from pgjax.trees import Tree
+
+
+@dataclass(frozen=True, kw_only=True)
+class Marginal(Move):
+    """With tries, one pass can give up to as many draws as it has independent ones."""
+
+    num_draws: int = 1
+    group_sizes = (1,)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("num_draws", self.num_draws, 1)
+        if self.num_draws > (most := max(self.num_tries - near_count(self.num_tries), 1)):
+            raise ValueError(f"{self.num_tries} tries give at most {most} draws. Raise num_tries.")
 
 
 @dataclass(frozen=True)
-class ParticleMarginal(Move):
+class ParticleMarginal(Marginal):
     """Particle marginal Metropolis-Hastings (Andrieu, Doucet and Holenstein, 2010), with tries.
 
     A fresh filter that dies is a rejection. Only the conditional one can fail.
@@ -34,7 +50,6 @@ class ParticleMarginal(Move):
     num_particles: int = 128
     resampling: str = "systematic"
     num_tries: int = field(default=8, kw_only=True)
-    group_sizes = (1,)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,10 +63,10 @@ class ParticleMarginal(Move):
     def step(
         self, key: Array, target: ModelTarget, tuning: Tuning, chain: Chain
     ) -> tuple[Chain, Info]:
-        moved, info = _by_tries(self, key, self.likelihood(target), tuning, chain)
+        new, info = _by_tries(self, key, self.likelihood(target), tuning, chain)
         before = first_failure(target.at(chain.theta).impossible(chain.path))
         failed_at = jnp.maximum(before, info.failed_at)
-        return trees.select(failed_at < 0, moved, chain), info._replace(failed_at=failed_at)
+        return trees.select(failed_at < 0, new, chain), info._replace(failed_at=failed_at)
 
     def cost(self, target: ModelTarget) -> int:
         return self.num_particles * self.num_tries
@@ -79,10 +94,8 @@ class ParticleMarginal(Move):
 
 
 @dataclass(frozen=True)
-class Enumeration(Move):
+class Enumeration(Marginal):
     """For a few discrete states: the forward algorithm, and backward sampling."""
-
-    group_sizes = (1,)
 
     def likelihood(self, target: ModelTarget) -> ForwardAlgorithm:
         return ForwardAlgorithm(target)
@@ -97,11 +110,15 @@ class Enumeration(Move):
         if names:
             move = partial(parameter_move, move_key, target, theta, names)
             theta, info = move(likelihood.differentiable_terms, tuning)
-        path, changed, failed_at = likelihood.path(path_key, theta, None)
-        return Chain(theta, path), info._replace(changed=changed, failed_at=failed_at)
+        paths, changed, failed_at = likelihood.paths(path_key, trees.repeat(theta, 1), None)
+        return Chain(theta, trees.take(paths, 0)), info._replace(
+            changed=changed, failed_at=failed_at
+        )
 
     def moves(self, target: ModelTarget) -> tuple[str, ...]:
         known_lattice(target)
+        if self.num_draws > 1 and not super().moves(target):
+            raise ValueError("There is no parameter to make tries of. Leave out num_draws.")
         return super().moves(target)
 
     def describe(self, target: ModelTarget) -> dict[str, Any]:
@@ -111,12 +128,23 @@ class Enumeration(Move):
 
 
 def _by_tries(
-    move: Move, key: Array, likelihood: Likelihood, tuning: Tuning, chain: Chain
+    move: Marginal, key: Array, likelihood: Likelihood, tuning: Tuning, chain: Chain
 ) -> tuple[Chain, Info]:
     target, keys = likelihood.target, jax.random.split(key, 3)
     tries = Tries(keys[0], target, chain.theta, move.moves(target), tuning, move.num_tries)
     terms, _, found = likelihood.weigh(keys[1], tries.thetas, chain.path)
-    chosen, info = tries.choose((terms - terms[0]).sum(1), terms[0].sum())
-    theta = trees.take(tries.thetas, chosen)
-    path, changed, failed_at = likelihood.path(keys[2], theta, trees.take(found, chosen))
-    return Chain(theta, path), info._replace(changed=changed, failed_at=failed_at)
+    lanes, tried = tries.walk((terms - terms[0]).sum(1), move.num_draws, terms[0].sum())
+    last, info = draws_from(keys[2], likelihood, tries.thetas, found, lanes)
+    return last, info._replace(statistics=tried)
+
+
+def draws_from(
+    key: Array, likelihood: Likelihood, thetas: Theta, found: Tree, lanes: Array
+) -> tuple[Chain, Info]:
+    """The last of the draws that visit these `lanes`, and an `Info` with all of them."""
+    thetas, accepted = trees.take(thetas, lanes), moved(lanes)
+    paths, changed, failed_at = likelihood.paths(key, thetas, trees.take(found, lanes))
+    # A likelihood that has found no path draws a new one each time.
+    batch = Batch(Chain(thetas, paths), accepted, accepted | (found is None))
+    info = Info(changed, failed_at, accepted.mean(), batch=batch if len(lanes) > 1 else None)
+    return trees.take(batch.draws, len(lanes) - 1), info

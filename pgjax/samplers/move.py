@@ -40,7 +40,7 @@ class Move(Sampler):
         moved = positions(target, self.moves(target))
         if not self.num_tries:
             return metrics.first_metric(chains.scale[moved], len(chains.z)) if moved.any() else None
-        around = chains.modes or [(z, np.diag(chains.scale)) for z in chains.z]
+        around = chains.modes or [(chains.z.mean(0), np.diag(chains.scale + chains.z.std(0)))]
         return proposals.proposal_at(around, moved) if moved.any() else None
 
     def adapt(self, tuning: Tuning, window: Window) -> Tuning:

@@ -1,25 +1,38 @@
-"""Choosing among many values of θ, given a likelihood for each that is computed elsewhere.
+"""Metropolis steps through many values of θ, given a likelihood for each from one pass.
 
 They are the current value, a few near it, and the rest independent. First one of the near values
-is drawn (Tjelmeland, 2004). Since the independent tries do not depend on it, they then serve for a
-second, importance-resampling draw.
+is drawn (Tjelmeland, 2004). The independent tries do not depend on the chain, so they can then be
+proposed one after another (Tierney, 1994), and each step may be a draw.
+
+A chain also has a mode m, with the law r(m | θ, path). Each try is made for one mode.
 """
 
 from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pgjax import trees
+from pgjax._xla.loops import scan
 from pgjax.model.parameters import constrain, unconstrain
 from pgjax.model.target import ModelTarget
 from pgjax.numerics.categorical import weights_from
 from pgjax.numerics.logs import finite
 from pgjax.numerics.noise import Source
-from pgjax.samplers.proposals import FREEDOM, Proposal
-from pgjax.samplers.protocol import Info
+from pgjax.samplers.proposals import Proposal, Tried, from_scores, to_scores
 from pgjax.smc.feynman_kac import Theta
+
+
+def near_count(count: int) -> int:
+    """How many of `count` tries are near the current value, that one included."""
+    return min(max(count // 8, 2), 4)
+
+
+def log_modes(proposal: Proposal, z: Array, affinity: Array | float) -> Array:
+    """log r. The path's `affinity` is a term for each mode."""
+    return jax.nn.log_softmax(proposal.log_densities(z) + affinity)
 
 
 class Tries:
@@ -33,50 +46,60 @@ class Tries:
         names: Collection[str],
         proposal: Proposal,
         count: int,
+        affinity: Array | float = 0.0,
     ) -> None:
-        source, current, near = Source(key), unconstrain(model, theta, names), max(count // 8, 2)
-        normals = source.normal((count, len(current)))
-        uniforms = source.uniform((count, FREEDOM // 2 + 4))  # the first row's serve the whole move
-        component = weights_from(proposal.log_shares).draw(uniforms[:, -1])
-        centres, factors = trees.take((proposal.centres, proposal.factors), component)
+        source, current, near = Source(key), unconstrain(model, theta, names), near_count(count)
+        uniforms, mode = source.uniform((count + 2,)), 0
+        if len(proposal.knots) > 1:
+            mode = weights_from(log_modes(proposal, current, affinity)).draw(uniforms[-1])
 
-        # The near values and the current one are exchangeable: all lie around one random pivot.
-        walk = (normals[:near, None] * factors[0]).sum(-1) * 1.5 * 0.05 ** uniforms[0, 0]
-        chi_squared = -2 * jnp.log(uniforms[near:, : FREEDOM // 2]).sum(-1, keepdims=True)
-        leaps = (normals[near:, None] * factors[near:]).sum(-1) * jnp.sqrt(FREEDOM / chi_squared)
-        z = jnp.concatenate([current + (walk - walk[0]), centres[near:] + leaps])
+        # In scores, the near values and the current one all lie around one random pivot.
+        knots, factors = trees.take((proposal.knots, proposal.factors), mode)
+        steps = (source.normal((near, 1, len(current))) * factors[0]).sum(-1)
+        walk = to_scores(knots, current)[0] + (steps - steps[0]) * 0.05 ** uniforms[-2]
+        modes, leaps = proposal.draw(source, count - near)
+        self.modes = jnp.append(jnp.full(near, mode, modes.dtype), modes)
+        z = from_scores(trees.take(proposal.knots, self.modes), jnp.concatenate([walk, leaps]))
+        self.z = z = z.at[0].set(current)
 
         thetas, self._log_priors = jax.vmap(lambda z: constrain(model, theta, names, z))(z)
         self.thetas = trees.select(jnp.arange(count) == 0, trees.repeat(theta, count), thetas)
-        self._z, self._near, self._uniforms, self._proposal = z, near, uniforms[0], proposal
+        self._log_slopes = to_scores(knots, z[:near])[1]
+        self._uniforms, self._proposal = uniforms[:count], proposal
 
-    def choose(
-        self, log_likelihoods: Array, constant: Array | float | None = 0.0
-    ) -> tuple[Array, Info]:
-        """The lane to move to. Statistics: each try's z, its log density and the proposal's.
+    def walk(
+        self,
+        log_likelihoods: Array,
+        num_draws: int,
+        constant: Array | float | None,
+        affinities: Array | float = 0.0,
+    ) -> tuple[Array, Tried]:
+        """The lanes of `num_draws` evenly spaced steps.
 
         The true log likelihoods are these plus `constant`; None if that varies and is unknown.
         """
-        lanes, near = jnp.arange(len(self._z)), self._near
-        log_density = finite(log_likelihoods + self._log_priors, -jnp.inf)
-        held = weights_from(log_density[:near]).draw(self._uniforms[-2])
-        log_proposal = jax.vmap(self._proposal.log_density)(self._z)
+        count, near = len(self.z), len(self._log_slopes)
+        each = jax.vmap(self._proposal.log_densities)(self.z)
+        log_proposal, log_mode = jax.vmap(trees.take)(
+            (each, jax.nn.log_softmax(each + affinities)), self.modes
+        )
+        log_density = finite(log_likelihoods + self._log_priors + log_mode, -jnp.inf)
         log_weights = log_density - log_proposal
+        held = weights_from(log_density[:near] + self._log_slopes).draw(self._uniforms[0])
+
+        def step(now: tuple[Array, Array], new: tuple[Array, Array, Array]) -> tuple[tuple, Array]:
+            now = trees.select(new[2] < new[1] - now[1], new[:2], now)
+            return now, now[0]
+
+        steps = jnp.arange(count, dtype=jnp.int32), log_weights, jnp.log(self._uniforms)
+        lanes = scan(step, (held, log_weights[held]), trees.take(steps, slice(near, None)))[1]
+        lanes = lanes[np.arange(1, num_draws + 1) * len(lanes) // num_draws - 1]
         if constant is None:
             constant = -finite(jax.nn.logsumexp(log_weights[near:]))
-        log_weights = jnp.where((lanes >= near) | (lanes == held), log_weights, -jnp.inf)
-        chosen = jnp.where(
-            log_density[0] > -jnp.inf, _leave(self._uniforms[-4:-2], log_weights, held), 0
-        )
-        independent = jnp.where(lanes >= near, log_density + constant, -jnp.inf)
-        tried = jnp.column_stack([self._z, independent, log_proposal])
-        return chosen, Info(accepted=chosen != 0, statistics=tried)
+        tried = Tried(self.z, self.modes.astype(float), log_weights + constant, log_proposal)
+        return jnp.where(log_density[0] > -jnp.inf, lanes, 0), trees.take(tried, slice(near, None))
 
 
-def _leave(uniforms: Array, log_weights: Array, held: Array) -> Array:
-    """Metropolised Gibbs (Liu, 1996): it stays at `held` less often than a plain draw."""
-    lanes = jnp.arange(len(log_weights))
-    others = weights_from(jnp.where(lanes == held, -jnp.inf, log_weights))
-    proposed = others.draw(uniforms[0])
-    back = jax.nn.logsumexp(jnp.where(lanes == proposed, -jnp.inf, log_weights))
-    return jnp.where(jnp.log(uniforms[1]) < others.log_total - back, proposed, held)
+def moved(lanes: Array) -> Array:
+    """Whether each draw differs from the one before."""
+    return lanes != trees.delay(jnp.zeros((), lanes.dtype), lanes)

@@ -11,14 +11,13 @@ import jax
 from jax import Array
 
 from pgjax import trees
-from pgjax._xla.fusion import stored
 from pgjax.samplers.leapfrog import parameter_move
 from pgjax.samplers.multiple_try import Tries
 from pgjax.samplers.proposals import Proposal
 from pgjax.samplers.protocol import ByChain, Chain, Info
 from pgjax.smc.feynman_kac import Theta
 from pgjax.trees import Tree
-from pgjax.twisting.twisted import Twisted, TwistedSteps
+from pgjax.twisting.twisted import Twisted, TwistedSteps, steps_in_lane
 
 
 def by_tries(
@@ -34,18 +33,15 @@ def by_tries(
     thetas = tries.thetas
     gaussians = jax.vmap(lambda theta: target.gaussian(theta, "wide"), out_axes=1)(thetas)
 
-    def steps_at(lane: Array | int) -> TwistedSteps:
-        own = stored(jax.vmap(lambda g: trees.take(g, lane))(gaussians))
-        return target.at(trees.take(thetas, lane), own)
-
-    steps = steps_at(0)
+    steps = steps_in_lane(target.model, thetas, gaussians, 0)
     noise, baseline = steps.whiten(chain.path), steps.baseline(chain.path)
 
     def log_likelihood(theta: Theta, gaussian: Tree) -> Array:
         return target.at(theta, gaussian).colour(noise, lambda _: None, baseline, mode="wide")[0]
 
-    chosen, info = tries.choose(jax.vmap(log_likelihood, (0, 1))(thetas, gaussians), None)
-    steps = steps_at(chosen)
+    (chosen,), tried = tries.walk(jax.vmap(log_likelihood, (0, 1))(thetas, gaussians), 1, None)
+    steps = steps_in_lane(target.model, thetas, gaussians, chosen)
+    info = Info(accepted=chosen != 0, statistics=tried)
     path = trees.select(info.accepted, steps.colour(noise, lambda step: step.draw)[1], chain.path)
     return Chain(trees.take(thetas, chosen), path), steps, info
 

@@ -41,12 +41,21 @@ class ByChain(NamedTuple):
     value: Tree
 
 
+class Batch(NamedTuple):
+    """Successive draws from one step. Each field has a first axis of draws."""
+
+    draws: Chain
+    accepted: AnyArray
+    renewed: AnyArray  # whether the whole path is new
+
+
 class Info(NamedTuple):
     changed: AnyArray = False  # (T,), whether the path was renewed
     failed_at: AnyArray = -1  # the first time at which the step was unavailable
     accepted: AnyArray = None  # whether θ moved, if it could
     statistics: Tree = None  # floats, for `adapt` to find in its window
     adapted: tuple[ByChain, ...] = ()  # each such part of the tuning, as warm-up should keep it
+    batch: Batch | None = None  # from a sampler with several `num_draws`
 
 
 class Sampler(ABC):
@@ -54,6 +63,7 @@ class Sampler(ABC):
 
     # How many chains are worth vectorising together on a CPU.
     group_sizes: Sequence[int] = range(1, 9)
+    num_draws: int = 1  # from each step
 
     def start(self, key: Array, target: ModelTarget, chains: Start) -> Tuning:
         """The first tuning."""
@@ -70,7 +80,7 @@ class Sampler(ABC):
         return tuning
 
     def cost(self, target: ModelTarget) -> int:
-        """Roughly that of a step, in passes of one particle over the series."""
+        """Roughly that of a whole step, in passes of one particle over the series."""
         return 1
 
     def width(self, target: ModelTarget) -> int:

@@ -14,10 +14,11 @@ from jax.typing import ArrayLike
 
 from pgjax.checks import check_count
 from pgjax.model.parameters import dimension, unconstrain
+from pgjax.numerics.linalg import dot
 from pgjax.samplers import non_centred
 from pgjax.samplers.hamiltonian import Hamiltonian
 from pgjax.samplers.leapfrog import Metric
-from pgjax.samplers.proposals import Proposal
+from pgjax.samplers.proposals import gaussian_proposal
 from pgjax.samplers.protocol import ByChain, Chain
 from pgjax.smc.feynman_kac import FeynmanKac, Theta
 from pgjax.smc.state import PGState
@@ -42,14 +43,14 @@ def whitened_step(
 ) -> PGState:
     """Move θ and the path together, holding the noise of a guided `target` fixed.
 
-    The tries come from a Student-t with this `centre` and `covariance`. Any values are exact; the
-    posterior mean and covariance of z mix best.
+    The tries come from Student-t laws near this `centre` and `covariance`. Any values are exact;
+    the posterior mean and covariance of z mix best.
     """
     check_count("num_tries", num_tries, 3)
     chain, names = Chain(*target.checked(*state[:2])), model_of(target).layout.continuous
     factor = _factor(target, covariance)
     mean = jnp.broadcast_to(jnp.asarray(centre, float), len(factor))
-    proposal = Proposal(jnp.zeros(1), mean[None], factor[None], jnp.linalg.inv(factor)[None])
+    proposal = gaussian_proposal(mean[None], dot(factor, factor.T)[None])
     moved = non_centred.by_tries(key, _guided(target), chain, names, proposal, num_tries)[0]
     return state._replace(theta=moved.theta, path=moved.path)
 

@@ -19,7 +19,7 @@ from pgjax.smc.forward import MOST_IN_ADVANCE
 from pgjax.structure.continuous import continuous_part, rejoined
 from pgjax.twisting.anchor import find_anchor, regressed
 from pgjax.twisting.bijectors import Bijectors
-from pgjax.twisting.twisted import Twisted, check_guidable
+from pgjax.twisting.twisted import Anchor, Twisted, TwistedSteps, check_guidable
 
 _FEWEST_PAIRED = 6  # particles; with fewer, too little of the noise would be new
 _FEWEST_REGRESSED = 100  # draws
@@ -36,10 +36,7 @@ class TwistedSMC(Move):
     group_sizes = (1,)
 
     def start(self, key: Array, target: ModelTarget, chains: Start) -> Tuning:
-        theta, path = trees.on_host(chains[:2], 0)
-        part, own = continuous_part(target, path)
-        anchor = chains.anchor or jax.device_get(find_anchor(part, theta, own))
-        return anchor, super().start(key, target, chains)
+        return first_anchor(target, chains), super().start(key, target, chains)
 
     def step(
         self, key: Array, target: ModelTarget, tuning: Tuning, chain: Chain
@@ -56,12 +53,7 @@ class TwistedSMC(Move):
         else:
             now, steps, info = non_centred.by_gradient(move_key, twisted, now, names, move)
 
-        size, method = self.sweep.num_particles, self.sweep.method
-        paired = (
-            method != "ancestor" and size % 2 == 0 and _FEWEST_PAIRED <= size <= MOST_IN_ADVANCE
-        )
-        noise = steps.whiten(now.path) if paired else None
-        (theta, path), swept = self.sweep.sweep(sweep_key, steps, now, noise)
+        (theta, path), swept = twisted_sweep(sweep_key, self.sweep, steps, now)
         seen = Regression(
             unconstrain(part, theta, part.layout.continuous)[: len(anchor.centre)] - anchor.centre,
             Bijectors(part.at(theta)).locate_path(path) - anchor.path,
@@ -96,3 +88,19 @@ class TwistedSMC(Move):
         words = f"a guided sweep of {self.sweep.num_particles} particles"
         words = f"non-centred {how} and {words}" if how else words
         return vars(self.sweep) | {"words": words, "moves": moves, "guide": 1}
+
+
+def first_anchor(target: ModelTarget, chains: Start) -> Anchor:
+    theta, path = trees.on_host(chains[:2], 0)
+    part, own = continuous_part(target, path)
+    return chains.anchor or jax.device_get(find_anchor(part, theta, own))
+
+
+def twisted_sweep(
+    key: Array, sweep: ConditionalSMC, steps: TwistedSteps, chain: Chain
+) -> tuple[Chain, Info]:
+    size = sweep.num_particles
+    paired = (
+        sweep.method != "ancestor" and size % 2 == 0 and _FEWEST_PAIRED <= size <= MOST_IN_ADVANCE
+    )
+    return sweep.sweep(key, steps, chain, steps.whiten(chain.path) if paired else None)

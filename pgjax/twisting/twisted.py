@@ -7,13 +7,14 @@ poor the approximation is. It may depend on θ and the anchor, but never on the 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pgjax import trees
+from pgjax._xla.fusion import stored
 from pgjax._xla.loops import Mode, scan
 from pgjax.distributions.density import LOG_ROOT_TWO_PI
 from pgjax.model.parameters import dimension, unconstrain
@@ -47,6 +48,7 @@ class Rollout(NamedTuple):
     draw: Tree
     coordinates: Array
     log_joint: Array  # in coordinates
+    log_weight: Array  # that over the proposal's density
     log_potential: Array
 
 
@@ -74,9 +76,9 @@ class TwistedSteps(Steps):
         return self._log_potential(carry, row, draw, noise, log_joint)
 
     def log_link(self, carry: Tree, row: _Row, draw: Tree) -> Array:
-        twist = -self._log_lookahead(row.now, carry)
+        twist = -self.log_lookahead(row.now, carry)
         if self._model.layout.memory != 1:
-            twist += self._log_lookahead(row.next, self.advance(carry, row, draw))
+            twist += self.log_lookahead(row.next, self.advance(carry, row, draw))
         return add_logs(self._model.log_link(carry, row.model, draw), twist)
 
     def impossible(self, path: Tree) -> Array:
@@ -86,6 +88,20 @@ class TwistedSteps(Steps):
         """The noise ε, with shape (T, D), from which the guide would draw `path`."""
         parents = self.history(path)
         return jax.vmap(self._noise_of)(parents, self.rows, path)[0]
+
+    def rollout(self, carry: Tree, row: _Row, noise: Array) -> Rollout:
+        if (used := self._bijectors.used(row.model)) is not True:
+            noise = jnp.where(used, noise, 0)
+        v = self._coordinates(carry, row, noise)
+        draw, log_jacobian = self._bijectors.draw(carry, row.model, v)
+        log_joint = add_logs(log_jacobian, self._model.log_joint(carry, row.model, draw))
+        log_joint = jnp.where(
+            resolved(diagonal(row.now.factor), v, log_jacobian), log_joint, -jnp.inf
+        )
+        log_weight = log_joint - self._log_proposal(row, noise)
+        return Rollout(
+            draw, v, log_joint, log_weight, self._log_potential(carry, row, draw, noise, log_joint)
+        )
 
     def colour(
         self,
@@ -103,20 +119,9 @@ class TwistedSteps(Steps):
 
         def step(state: tuple[Tree, Array], now: tuple[_Row, Array, Array]) -> tuple[Tree, Tree]:
             (carry, total), (row, noise, baseline) = state, now
-            noise = (
-                noise
-                if (used := self._bijectors.used(row.model)) is True
-                else jnp.where(used, noise, 0)
-            )
-            v = self._coordinates(carry, row, noise)
-            draw, log_jacobian = self._bijectors.draw(carry, row.model, v)
-            log_joint = add_logs(log_jacobian, self._model.log_joint(carry, row.model, draw))
-            fits = resolved(diagonal(row.now.factor), v, log_jacobian)
-            log_joint = jnp.where(fits, log_joint, -jnp.inf)
-            log_determinant = self._log_determinant(row)
-            log_potential = self._log_potential(carry, row, draw, noise, log_joint)
-            state = self.advance(carry, row, draw), total + (log_joint + log_determinant - baseline)
-            return state, keep(Rollout(draw, v, log_joint, log_potential))
+            made = self.rollout(carry, row, noise)
+            total += made.log_joint + self._log_determinant(row) - baseline
+            return (self.advance(carry, row, made.draw), total), keep(made)
 
         rows = self.rows, noise, jnp.zeros(len(noise)) if baseline is None else baseline
         (_, total), kept = scan(step, (self.start, jnp.zeros(())), rows, mode=mode)
@@ -139,18 +144,20 @@ class TwistedSteps(Steps):
     def _log_determinant(self, row: _Row) -> Array:
         return jnp.log(diagonal(row.now.factor)).sum()
 
-    def _log_lookahead(self, gaussian: Gaussian, carry: Tree) -> Array:
+    def log_lookahead(self, gaussian: Gaussian, carry: Tree) -> Array:
         change = self._bijectors.state(carry) - gaussian.parent
         return dot(change, gaussian.slope - 0.5 * dot(gaussian.curvature, change))
+
+    def _log_proposal(self, row: _Row, noise: Array) -> Array:
+        count = jnp.broadcast_to(self._bijectors.used(row.model), noise.shape).sum()
+        return -0.5 * dot(noise, noise) - (self._log_determinant(row) + count * LOG_ROOT_TWO_PI)
 
     def _log_potential(
         self, carry: Tree, row: _Row, draw: Tree, noise: Array, log_joint: Array
     ) -> Array:
-        count = jnp.broadcast_to(self._bijectors.used(row.model), noise.shape).sum()
-        constant = self._log_determinant(row) + count * LOG_ROOT_TWO_PI
-        twist = self._log_lookahead(row.next, self.advance(carry, row, draw))
-        twist -= self._log_lookahead(row.now, carry)
-        ratio = twist + 0.5 * dot(noise, noise) + constant
+        twist = self.log_lookahead(row.next, self.advance(carry, row, draw))
+        twist -= self.log_lookahead(row.now, carry)
+        ratio = twist - self._log_proposal(row, noise)
         # The look-ahead overflows only for a particle that has run away.
         return add_logs(finite(ratio, -jnp.inf), log_joint)
 
@@ -182,6 +189,14 @@ class Twisted(FeynmanKac):
     def at(self, theta: Theta, gaussian: Gaussian | None = None) -> TwistedSteps:
         """Pass `gaussian` if it has already been computed for `theta`."""
         return TwistedSteps(Bijectors(self.model.at(theta)), gaussian or self.gaussian(theta))
+
+
+def steps_in_lane(
+    model: ModelTarget, thetas: Theta, gaussians: Gaussian, lane: Any
+) -> TwistedSteps:
+    """`gaussians` are those of the lanes of `thetas`, with leading axes (T, lanes)."""
+    own = stored(jax.vmap(lambda g: trees.take(g, lane))(gaussians))
+    return TwistedSteps(Bijectors(model.at(trees.take(thetas, lane))), own)
 
 
 def guide(target: FeynmanKac, anchor: Anchor) -> Twisted:

@@ -136,7 +136,7 @@ def test_vague_priors_and_a_poor_start_on_river_flows():
 
     draws = np.log(np.stack([result.posterior[n] for n in ("level_sd", "noise_sd")], -1))
     expected = special.softmax([log_posterior(cell) for cell in cells]) @ cells
-    assert "whitened_tries" in result.attrs["moves"]
+    assert "guided_tries" in result.attrs["moves"]
     assert_chain_mean(draws, expected, precision=np.array([0.015, 0.004]))
 
 

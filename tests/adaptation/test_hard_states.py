@@ -264,9 +264,8 @@ def check_enumerated_paths():
             prior = [0.25, 0.75][path[0]] * matrix[path[:-1], path[1:]].prod()
             table[path] = prior * stats.norm.pdf(gaps[1:], 0.6 * gaps[:-1], 0.9).prod()
         tables.append(table)
-    paths, terms = jax.jit(
-        lambda keys: jax.lax.map(lambda k: forward_algorithm.draw_path(k, target, {}), keys)
-    )(jax.random.split(KEY, 40_000))
+    thetas = {"lane": np.zeros(40_000)}
+    paths, terms = jax.jit(lambda key: forward_algorithm.draw_paths(key, target, thetas))(KEY)
     columns = [
         paths[n][:, t]
         for first in (0, 2)
@@ -274,7 +273,7 @@ def check_enumerated_paths():
     ]
     joint = np.multiply.outer(*tables)
     assert_frequencies(np.column_stack(columns), joint / joint.sum())
-    assert terms[0].sum() == pytest.approx(np.log(joint.sum()), rel=1e-5)
+    assert terms[:, 0].sum() == pytest.approx(np.log(joint.sum()), rel=1e-5)
 
 
 def test_enumeration_draws_the_exact_paths_of_a_panel_with_a_lagged_regime():

@@ -44,10 +44,14 @@ def counted(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "marginal"}], ids=["Laplace", "filters"])
-def test_kills_throughout_warm_up_lose_no_work(options, counted, tmp_path):
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [({"num_warmup": 200}, 12), ({"method": "marginal"}, 40)],
+    ids=["Laplace and batches", "filters"],
+)
+def test_kills_throughout_warm_up_lose_no_work(options, steps, counted, tmp_path):
     total, made, fit = counted(tmp_path / "whole", **options)[1], [], None
-    assert total > SHORT["num_warmup"] + 14
+    assert total > steps + 14
     while fit is None and len(made) < total:
         fit, count = counted(tmp_path / "broken", 7, **options)
         made.append(count)

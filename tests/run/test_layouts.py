@@ -16,7 +16,9 @@ import pytest
 import pgjax
 from pgjax import samplers
 from pgjax._xla.compiler import sharded
-from pgjax.run import archive, devices, group
+from pgjax.adaptation import policy
+from pgjax.adaptation.search import Mode
+from pgjax.run import archive, chunks, devices, group
 from pgjax.run.problem import pose
 from pgjax.samplers.protocol import Start, by_chain
 from pgjax.twisting.anchor import still_anchor
@@ -52,6 +54,14 @@ def test_threads_change_no_draw(monkeypatch):
 def test_many_chains_pool_a_short_warm_up():
     fit = sample(num_chains=128, num_warmup=None, num_samples=100)
     assert fit.attrs["num_warmup"] == 30
+    assert_exact(fit)
+
+
+def test_all_chains_and_thousands_of_lanes_in_one_program_as_on_a_gpu(monkeypatch):
+    for module in policy, chunks, devices:
+        monkeypatch.setattr(module, "on_cpu", lambda: False)
+    fit = sample()
+    assert "2048 in a pass" in fit.attrs["sampler"]
     assert_exact(fit)
 
 
@@ -149,15 +159,20 @@ BOTH = [samplers.Hamiltonian(), samplers.Mix([TWISTED, samplers.ConditionalSMC()
         (pgjax.models.sir(50, steps=2), [samplers.ParticleMarginal(64)]),
         (pgjax.models.markov_switching_ar(COUNTS, order=1), [samplers.Enumeration(num_tries=32)]),
         (pgjax.models.stochastic_volatility(), [samplers.TransportHamiltonian()]),
+        (
+            pgjax.models.stochastic_volatility(),
+            [samplers.TwistedMarginal(num_tries=2048, num_draws=3)],
+        ),
     ],
-    ids=["guided and plain", "marginal", "enumeration", "joint"],
+    ids=["guided and plain", "marginal", "enumeration", "joint", "batch"],
 )
 def test_the_iteration_lowers_for_cuda_without_callbacks(model, parts, monkeypatch):
     target, sampler = pose(dataclasses.replace(model), COUNTS).build(), samplers.Cycle(parts)
     theta = target.layout.blank_theta()
     z = np.zeros(len(pgjax.unconstrained(target, theta)), "f4")
     state = jax.tree.map(lambda a: np.stack([a] * 1024), (theta, target.blank_path(), z))
-    start = Start(*state, 1 + z, [(z, np.eye(len(z)))], still_anchor(np.zeros((4, 1), "f4"), z))
+    modes = [Mode(z, np.eye(len(z)), None, 0.0, theta)]
+    start = Start(*state, 1 + z, modes, still_anchor(np.zeros((4, 1), "f4"), z))
     tuning = sampler.start(jax.random.key(0), dataclasses.replace(model).condition(COUNTS), start)
     tuning, chains = jax.device_put(tuning), (samplers.Chain(*state[:2]), by_chain(tuning))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
@@ -170,7 +185,7 @@ def test_the_iteration_lowers_for_cuda_without_callbacks(model, parts, monkeypat
     leaves, structure = jax.tree.flatten(chains)
     flat = jax.jit(lambda key, leaves, schedule: chunk(key, structure.unflatten(leaves), schedule))
     exported = jax.export.export(flat, platforms=["cuda"])(
-        jax.random.key(0), leaves, np.ones(4, "i4")
+        jax.random.key(0), leaves, np.ones(5, "i4")
     )
     text = "\n".join(line for line in exported.mlir_module().splitlines() if "#loc" not in line[:4])
     assert "stablehlo.while" in text

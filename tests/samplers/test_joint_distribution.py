@@ -9,10 +9,12 @@ import numpyro.distributions as dist
 import pytest
 
 import pgjax
-from pgjax import samplers
+from pgjax import samplers, trees
 from pgjax.distributions.coordinates import Bijector
 from pgjax.likelihoods.particle_filter import ParticleFilter
+from pgjax.likelihoods.twisted_filter import TwistedFilter
 from pgjax.run.group import iterate
+from pgjax.samplers import proposals
 from pgjax.samplers.leapfrog import Metric
 from pgjax.samplers.proposals import Proposal
 from pgjax.samplers.protocol import ByChain
@@ -107,10 +109,14 @@ def given_path(key, target, anchor, state):
     return pgjax.hamiltonian_step(key, target, state, covariance=jnp.array([0.02, 0.05]))
 
 
-def two_part_proposal():
-    factors = jnp.array([[[0.6, 0.0], [0.1, 0.3]], [[0.2, 0.0], [0.0, 0.5]]])
-    centres, shares = jnp.array([[0.0, -0.7], [0.5, -1.0]]), jnp.array([0.7, 0.3])
-    return Proposal(jnp.log(shares), centres, factors, jnp.linalg.inv(factors))
+def poor_proposal(modes=1):
+    """Skewed, lumpy and off centre."""
+    rng = np.random.default_rng(0)
+    knots = rng.uniform(0.05, 0.4, (modes, 2, 7)).cumsum(-1) + np.array([[-0.7], [-1.6]])
+    factors = np.tril(0.3 * rng.normal(size=(modes, 9, 2, 2)), -1) + 0.8 * np.eye(2)
+    shares = rng.dirichlet(np.ones(9 * modes)).reshape(modes, 9)
+    centres = 0.5 * rng.normal(size=(modes, 9, 2))
+    return Proposal(np.log(shares), knots, centres, factors, np.linalg.inv(factors))
 
 
 METRIC = ByChain(Metric(np.array([0.3, 0.2]), -1.2, 0.0, 0.0))
@@ -119,20 +125,38 @@ TWISTED = samplers.TwistedSMC(samplers.ConditionalSMC(6, "backward", "killing", 
 
 def whole_iteration(key, target, anchor, state):
     """As `sample` makes it: a mixture of tries, then paired particles in blocks."""
-    return iterated(key, target, state, TWISTED, (anchor, two_part_proposal()))
+    return iterated(key, target, state, TWISTED, (anchor, poor_proposal()))
 
 
 def combined(key, target, anchor, state):
     """Each combinator, inside the others."""
     centred = samplers.Cycle([samplers.Hamiltonian(), samplers.ConditionalSMC(3)])
     sampler = samplers.Mix([samplers.Repeat(centred, 2), TWISTED], weights=[1, 2])
-    return iterated(key, target, state, sampler, (((METRIC, None),), (anchor, two_part_proposal())))
+    return iterated(key, target, state, sampler, (((METRIC, None),), (anchor, poor_proposal())))
 
 
 def marginal(key, target, anchor, state):
     """Two particles make the estimates noisy, and so any fault large."""
     sampler = samplers.ParticleMarginal(2, num_tries=4)
-    return iterated(key, target, state, sampler, two_part_proposal())
+    return iterated(key, target, state, sampler, poor_proposal())
+
+
+def batch(key, target, anchor, state):
+    sampler = samplers.ParticleMarginal(2, num_tries=6, num_draws=4)
+    return iterated(key, target, state, sampler, poor_proposal(2), draw=1)
+
+
+def twisted_batch(key, target, anchor, state):
+    sampler = samplers.TwistedMarginal(2, 2, num_tries=20, num_draws=4)
+    tuning = trees.repeat(anchor, 1), np.ones((LENGTH, 2)), poor_proposal()
+    return iterated(key, target, state, sampler, tuning, draw=2)
+
+
+def two_anchors(key, target, anchor, state):
+    """A pass and its sweep, whose anchor is that of the mode which the chain is in."""
+    sampler = samplers.TwistedMarginal(4, 2, samplers.ConditionalSMC(2), num_tries=4, num_draws=2)
+    anchors = jax.tree.map(lambda a: jnp.stack([a, 0.5 * a - 0.2]), anchor)
+    return iterated(key, target, state, sampler, (anchors, np.ones((LENGTH, 2)), poor_proposal(2)))
 
 
 def joint(key, target, anchor, state):
@@ -150,9 +174,11 @@ def joint(key, target, anchor, state):
     return iterated(key, target, state, samplers.TransportHamiltonian(), (transport, METRIC))
 
 
-def iterated(key, target, state, sampler, tuning):
+def iterated(key, target, state, sampler, tuning, draw=None):
+    """The state after a step, or at one `draw` of its batch."""
     tuning, chain = jax.tree.map(jnp.asarray, tuning), samplers.Chain(state.theta, state.path)
     chain, info, _ = iterate(key, target, samplers.Cycle([sampler]), (tuning,), chain)
+    chain = chain if draw is None else trees.take(info.batch.draws, draw)
     return state._replace(theta=chain.theta, path=chain.path, status=info.failed_at + 1)
 
 
@@ -166,6 +192,9 @@ def iterated(key, target, state, sampler, tuning):
         whole_iteration,
         combined,
         marginal,
+        batch,
+        twisted_batch,
+        two_anchors,
         joint,
     ],
 )
@@ -180,6 +209,7 @@ def test_each_move_keeps_the_joint_law_with_a_good_and_a_bad_anchor(move, prior_
     [
         (whitened_tries, TwistedSteps, "_log_determinant"),
         (whitened_gradient, TwistedSteps, "_log_determinant"),
+        (twisted_batch, TwistedSteps, "_log_determinant"),
         (guided_sweep, Bijector, "log_jacobian"),
         (given_path, Bijector, "log_jacobian"),
         (joint, transports, "_log_stretch"),
@@ -192,10 +222,18 @@ def test_dropping_a_jacobian_fails(move, owner, dropped, prior_draws, monkeypatc
         runner(move, prior_draws, fresh)(1)
 
 
-def test_a_fresh_estimate_at_the_current_theta_fails(prior_draws, monkeypatch):
-    weigh = ParticleFilter.weigh
-    monkeypatch.setattr(
-        ParticleFilter, "weigh", lambda self, key, thetas, _: weigh(self, key, thetas)
-    )
+@pytest.mark.parametrize(
+    ("move", "owner"), [(marginal, ParticleFilter), (twisted_batch, TwistedFilter)]
+)
+def test_a_fresh_estimate_at_the_current_theta_fails(move, owner, prior_draws, monkeypatch):
+    weigh = owner.weigh
+    monkeypatch.setattr(owner, "weigh", lambda self, key, thetas, _: weigh(self, key, thetas))
     with pytest.raises(Mismatch):
-        runner(marginal, prior_draws)(1)
+        runner(move, prior_draws)(0)
+
+
+def test_a_proposal_without_the_jacobian_of_its_scores_fails(prior_draws, monkeypatch):
+    to_scores = proposals.to_scores
+    monkeypatch.setattr(proposals, "to_scores", lambda *a: (to_scores(*a)[0], 0.0))
+    with pytest.raises(Mismatch):
+        runner(batch, prior_draws)(1)
