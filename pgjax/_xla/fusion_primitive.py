@@ -16,7 +16,8 @@ from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir, partial_eval
 
 from pgjax._xla import jaxprs
-from pgjax._xla.machine import cores
+from pgjax._xla.lanes import in_lanes
+from pgjax._xla.machine import cores, on_cpu
 from pgjax.trees import Tree
 
 # What XLA can put in such a kernel. Sorts, scatters and LAPACK calls are not among them.
@@ -27,6 +28,7 @@ _FUSIBLE = (jaxprs.CHEAP | jaxprs.ELEMENTWISE).union(
 _OLD_COMPILER = __version_info__ < (0, 12)
 _OLD_LIBRARY_SIZE = 4096  # from which the old compiler hands a reduction to a library
 _LARGE = 1 << 18  # bytes that an operation touches, from which the new one runs it in parallel
+_FEWEST_LANES = 16
 _BLOCK = 24_000  # bytes, which the fastest cache holds
 _ALONG: dict[str, Any] = {"axis": 0, "allow_negative_indices": False}
 
@@ -54,11 +56,30 @@ def _plain(*operands: Any, jaxpr: Any) -> list[Any]:
 
 def _batched(operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any) -> tuple[Any, Any]:
     """A scan's stacked results keep time as their first axis, as they do without a kernel."""
+    mapped = [axis is not None for axis in axes]
+    lanes = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
+    if on_cpu() and _suits_lanes(jaxpr, lanes):
+        pairs = zip(operands, axes, strict=True)
+        moved = [a if axis is None else jnp.moveaxis(a, axis, -1) for a, axis in pairs]
+        results = bind(lambda *given: in_lanes(jaxpr, given, mapped), moved)
+        return results, [a.ndim - 1 for a in results]
     stacked = {
         v for e in jaxpr.eqns if jaxprs.is_scan(e) for v in _stacked(e.outvars, e, "out_avals")
     }
     out_axes = [int(not stacked.isdisjoint(jaxprs.variables([v]))) for v in jaxpr.jaxpr.outvars]
     return bind(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes), out_axes), operands), out_axes
+
+
+def _suits_lanes(jaxpr: Any, lanes: int) -> bool:
+    """Whether this is a loop over short vectors, which many more lanes would vectorise better."""
+    bodies = [e.params["jaxpr"] for e in jaxpr.eqns if jaxprs.is_scan(e)]
+    sizes = [
+        aval.shape[-1]
+        for body in bodies
+        for aval in [*body.in_avals, *body.out_avals]
+        if aval.shape
+    ]
+    return lanes >= _FEWEST_LANES and 4 <= max(sizes, default=0) <= min(lanes // 2, 16)
 
 
 def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
@@ -117,9 +138,7 @@ def _kernel(call: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
 
 
 def _stacked(atoms: Sequence[Any], scan: JaxprEqn, side: str) -> list[Any]:
-    """Those of a scan's operands or results that have an axis of time."""
-    rows = getattr(scan.params["jaxpr"], side)
-    return [atom for atom, row in zip(atoms, rows, strict=True) if atom.aval.ndim > row.ndim]
+    return jaxprs.stacked(atoms, getattr(scan.params["jaxpr"], side))
 
 
 def _bytes(array: Any) -> int:

@@ -74,6 +74,11 @@ def is_scan(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "scan"
 
 
+def stacked(atoms: Sequence[Any], rows: Sequence[Any]) -> list[Any]:
+    """Those of a scan's operands or results that have an axis more than its body's `rows`."""
+    return [atom for atom, row in zip(atoms, rows, strict=True) if atom.aval.ndim > row.ndim]
+
+
 def largest(atoms: Iterable[Any]) -> int:
     return max((math.prod(atom.aval.shape) for atom in atoms), default=0)
 
