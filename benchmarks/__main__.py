@@ -27,6 +27,9 @@ PARTS = {
     "Mixing": Part(
         "mixing", "--only markov-2 --keys 1 --warmup 10 --draws 20", published=(_PUBLISHED, "")
     ),
+    "Linear models": Part(
+        "linear", "--only quarterly --keys 1 --warmup 20 --draws 20", published=(_PUBLISHED, "")
+    ),
     "References": Part("references", None, (), ("DATA",)),
     "Epidemics": Part(
         "epidemic",

@@ -22,7 +22,7 @@ def compare(
     name: str, problem: problems.Problem, keys: int, warmup: int | None, draws: int
 ) -> None:
     def through_mcmc(kernel: Any, method: str, *arguments: Any) -> Callable[[int], Draws]:
-        # Without its progress bar, `MCMC` compiles its loop again on every run, whatever the kernel.
+        # Without its progress bar, `MCMC` compiles its loop again on every run.
         sizes = {"num_warmup": warmup or 1000, "num_samples": draws, "num_chains": 4}
         mcmc = MCMC(kernel, chain_method=method, **sizes)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -15,9 +16,11 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Most of the time goes on compiling, so workers and their subprocesses share the results."""
+    gc.set_threshold(50_000, 20, 20)  # tracing makes many objects
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
@@ -26,6 +29,15 @@ def _compiled_code_is_released():
     """Each executable maps memory, and Linux allows a process only so many maps."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def particles(monkeypatch):
+    """Exact answers come from linear models, which would otherwise never reach the particles."""
+    from pgjax.adaptation.policy import Policy
+
+    for rule in "_linear", "_partly_linear", "_independent", "_linear_state":
+        monkeypatch.setattr(Policy, rule, lambda *_: None)
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

@@ -24,6 +24,7 @@ def test_a_page_runs_from_top_to_bottom(page):
     assert "pgjax" in names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "notebook", sorted(ROOT.glob("notebooks/*.py")), ids=lambda path: path.name
 )

@@ -5,7 +5,7 @@ This changes only the speed, so on a JAX that cannot do it the loops run as they
 
 import logging
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import jax
@@ -17,11 +17,14 @@ from pgjax._xla import jaxprs
 from pgjax._xla.machine import on_cpu
 from pgjax.trees import Tree
 
+_FOLDS = 16
 
-def one_kernel(function: Callable[..., Tree], *args: Tree) -> Tree:
+
+def one_kernel(function: Callable[..., Tree], *args: Tree, lanes_last: bool = False) -> Tree:
     """`function(*args)`, as one kernel if it is on a CPU and can be. It has no derivative.
 
-    If `function` is a scan, the kernel is that loop alone.
+    If `function` is a scan, the kernel is that loop alone. With `lanes_last`, the axis of the
+    nearest `vmap` comes last in all its arrays.
     """
     if (bind := _binder()) is None:
         return function(*args)
@@ -35,7 +38,7 @@ def one_kernel(function: Callable[..., Tree], *args: Tree) -> Tree:
         values = jaxprs.run(graph.equations, dict(zip(names, operands, strict=True)))
         return [jaxprs.read(values, atom) for atom in graph.outputs]
 
-    results = bind(call, [jnp.asarray(given[v]) for v in names])
+    results = bind(call, [jnp.asarray(given[v]) for v in names], lanes_last)
     return jax.tree.unflatten(jax.tree.structure(graph.shapes), results)
 
 
@@ -43,13 +46,24 @@ def with_fused_loops(function: Callable[..., Tree], *args: Tree) -> Tree:
     """`function(*args)`, with each of its scans as `one_kernel`: also those of a gradient."""
 
     def fused(equation: JaxprEqn, values: jaxprs.Environment) -> list[Any] | None:
+        operands = [jaxprs.read(values, atom) for atom in equation.invars]
+        if equation.primitive.name == "reduce_sum" and 0 in (axes := equation.params["axes"]):
+            return [_folded(*operands).sum(axes)] if on_cpu() and operands[0].size > 256 else None
         if not jaxprs.is_scan(equation):
             return None
-        operands = [jaxprs.read(values, atom) for atom in equation.invars]
         return one_kernel(partial(jaxprs.apply, equation), operands)
 
-    graph = jaxprs.trace(function, *args)
+    graph = jaxprs.flat_trace(function, *args)
     return graph.result(jaxprs.run(graph.equations, graph.bound(*args), fused))
+
+
+def _folded(array: Any) -> Any:
+    """Fewer rows with the same sum. A long sum, and all that is fused into it, is scalar code."""
+    array, size = stored(array), len(array) // _FOLDS
+    if size < 2:
+        return array
+    folded = reduce(lax.add, [array[k * size : (k + 1) * size] for k in range(_FOLDS)])
+    return stored(jnp.concatenate([stored(folded), array[_FOLDS * size :]]))
 
 
 def stored(tree: Tree) -> Tree:

@@ -33,9 +33,9 @@ _BLOCK = 24_000  # bytes, which the fastest cache holds
 _ALONG: dict[str, Any] = {"axis": 0, "allow_negative_indices": False}
 
 
-def bind(call: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
+def bind(call: Callable[..., Any], operands: Sequence[Any], lanes_last: bool = False) -> list[Any]:
     closed = jax.make_jaxpr(call)(*operands)
-    return _one_kernel.bind(*operands, jaxpr=closed)
+    return _one_kernel.bind(*operands, jaxpr=closed, lanes_last=lanes_last)
 
 
 def rehearse() -> None:
@@ -50,15 +50,17 @@ def rehearse() -> None:
     jax.eval_shape(partial(_on_cpu, **equation.params), rows)
 
 
-def _plain(*operands: Any, jaxpr: Any) -> list[Any]:
+def _plain(*operands: Any, jaxpr: Any, **_: Any) -> list[Any]:
     return jaxpr_as_fun(jaxpr)(*operands)
 
 
-def _batched(operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any) -> tuple[Any, Any]:
+def _batched(
+    operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any, lanes_last: bool
+) -> tuple[Any, Any]:
     """A scan's stacked results keep time as their first axis, as they do without a kernel."""
     mapped = [axis is not None for axis in axes]
     lanes = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
-    if on_cpu() and _suits_lanes(jaxpr, lanes):
+    if on_cpu() and lanes > 1 and (lanes_last or _suits_lanes(jaxpr, lanes)):
         pairs = zip(operands, axes, strict=True)
         moved = [a if axis is None else jnp.moveaxis(a, axis, -1) for a, axis in pairs]
         results = bind(lambda *given: in_lanes(jaxpr, given, mapped), moved)
@@ -92,11 +94,11 @@ def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     return needed, equation.replace(
         invars=[v for v, kept in zip(equation.invars, needed, strict=True) if kept],
         outvars=[v for v, kept in zip(equation.outvars, used, strict=True) if kept],
-        params={"jaxpr": type(closed)(jaxpr, closed.consts)},
+        params=equation.params | {"jaxpr": type(closed)(jaxpr, closed.consts)},
     )
 
 
-def _on_cpu(*operands: Any, jaxpr: Any) -> list[Any]:
+def _on_cpu(*operands: Any, jaxpr: Any, **_: Any) -> list[Any]:
     if not _fusible(jaxpr.eqns):
         return _plain(*operands, jaxpr=jaxpr)
     if not any(map(jaxprs.is_scan, jaxpr.eqns)):
@@ -110,7 +112,7 @@ def _on_cpu(*operands: Any, jaxpr: Any) -> list[Any]:
 _one_kernel = Primitive("one_kernel")
 _one_kernel.multiple_results = True
 _one_kernel.def_impl(_plain)
-_one_kernel.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
+_one_kernel.def_abstract_eval(lambda *_, jaxpr, lanes_last: jaxpr.out_avals)
 batching.primitive_batchers[_one_kernel] = _batched
 partial_eval.dce_rules[_one_kernel] = _pruned
 mlir.register_lowering(_one_kernel, mlir.lower_fun(_plain))

@@ -60,6 +60,22 @@ def trace(function: Callable[..., Any], *args: Any) -> Graph:
     return Graph(needed_for(outputs, jaxpr.eqns), constants, inputs, outputs, shapes)
 
 
+def flat_trace(function: Callable[..., Any], *args: Any) -> Graph:
+    """`trace`, with the equations of each inner `jit` in its place."""
+
+    def inline(equation: JaxprEqn, values: Environment) -> list[Any] | None:
+        if equation.primitive.name != "jit":
+            return None
+        closed = equation.params["jaxpr"]
+        inner, operands = closed.jaxpr, [read(values, atom) for atom in equation.invars]
+        given = zip([*inner.constvars, *inner.invars], [*closed.consts, *operands], strict=True)
+        values = run(inner.eqns, dict(given), inline)
+        return [read(values, atom) for atom in inner.outvars]
+
+    graph = trace(function, *args)
+    return trace(lambda *a: graph.result(run(graph.equations, graph.bound(*a), inline)), *args)
+
+
 def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -59,7 +60,47 @@ def scan(
     leaves = jax.tree.leaves(rows)
     if passed:
         leaves = leaves + jax.vmap(prepare)(leaves[:early])
-    return one_kernel(loop, start, leaves) if mode in ("narrow", "wide") else loop(start, leaves)
+    if mode in ("narrow", "wide"):
+        return one_kernel(loop, start, leaves, lanes_last=mode == "wide")
+    return loop(start, leaves)
+
+
+def by_time(function: Callable[[Tree], Tree], rows: Tree) -> Tree:
+    """`vmap`, where a first axis of length 1, in `rows` or a result, stands for all times."""
+    varying, whole = _varying(rows)
+    graph = jaxprs.flat_trace(lambda row: function(whole(row)), trees.row_shapes(varying))
+    reached = jaxprs.downstream(graph.inputs[0], graph.equations)
+    axes = [0 if reached.intersection(jaxprs.variables([a])) else None for a in graph.outputs]
+
+    def run(row: list[Any]) -> list[Any]:
+        return jax.tree.leaves(graph.result(jaxprs.run(graph.equations, graph.bound(row))))
+
+    results = jax.vmap(run, out_axes=axes)(varying)
+    results = [
+        a if axis == 0 else jnp.asarray(a)[None] for a, axis in zip(results, axes, strict=True)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(graph.shapes), results)
+
+
+def over_time(
+    body: Callable[[Tree, Tree], tuple[Tree, Tree]], start: Tree, rows: Tree, **options: Any
+) -> Tree:
+    """What `scan` stacks, for `rows` as `by_time` gives them."""
+    varying, whole = _varying(rows)
+    return scan(lambda carry, row: body(carry, whole(row)), start, varying, **options)[1]
+
+
+def _varying(rows: Tree) -> tuple[list[Any], Callable[[list[Any]], Tree]]:
+    """The leaves that have all times, and a function from one row of those to a whole row."""
+    leaves, structure = jax.tree.flatten(rows)
+    length = max(map(len, leaves))
+    fixed = [None if len(leaf) == length else leaf[0] for leaf in leaves]
+
+    def whole(row: list[Any]) -> Tree:
+        own = iter(row)
+        return structure.unflatten([next(own) if leaf is None else leaf for leaf in fixed])
+
+    return [leaf for leaf in leaves if len(leaf) == length], whole
 
 
 def each(function: Callable[[Tree], Tree], rows: Tree) -> Tree:

@@ -28,14 +28,14 @@ from pgjax.numerics.noise import Source
 from pgjax.samplers.protocol import Start
 from pgjax.smc.feynman_kac import Theta
 from pgjax.smc.gibbs import filtered
-from pgjax.smc.state import PGState, Status
+from pgjax.smc.state import PGState, Status, holding
 from pgjax.trees import AnyArray, Tree
 from pgjax.twisting.bijectors import Bijectors
 
 # In prior standard deviations. Vague priors need the small ones, and tight supports the large.
 _JITTERS = (0.5, 0.5, 0.05, 1.0, 0.0, 2.0, 0.005, 3.0)
 _ROUNDS = 4
-STRATA = 6
+STRATA, _REACHES = 6, (1.0, 0.1, 1.0, 1.0, 1.0, 1.0)
 _PARTICLES = 64
 _MOST_PARTICLES = 1 << 13
 _MOST_PARTICLE_STEPS = 1 << 22
@@ -52,21 +52,30 @@ class Point(NamedTuple):
 class Points:
     """Where searches and chains begin. They share the starting values in `given`."""
 
-    def __init__(self, key: Array, target: ModelTarget, given: Sequence[Theta]) -> None:
-        self._key, self._target, self._given = key, target, given
+    def __init__(
+        self, key: Array, target: ModelTarget, given: Sequence[Theta], filters: bool = True
+    ) -> None:
+        self._key, self._target, self._given, self._filters = key, target, given, filters
+
+    def without_paths(self) -> "Points":
+        """For a likelihood that needs none, and may have one where no particle lives."""
+        return Points(self._key, self._target, self._given, False)
 
     def __call__(self, count: int, *, insist: bool = True) -> list[Point]:
         return [self._one(self._given[k % len(self._given)], k, insist) for k in range(count)]
 
     def far_and_wide(self, rng: np.random.Generator, *, insist: bool = True) -> Iterator[Point]:
-        """The first as given. Each `STRATA` others cover the prior of every coordinate evenly."""
+        """The first as given. Each `STRATA` others cover the prior of every coordinate evenly.
+
+        Under a vague prior those may all be hopeless, so one round keeps near its centre.
+        """
         yield (first := self._one(self._given[0], 0, insist))
         labels, size = itertools.count(1), len(first.z)
-        while True:
+        for reach in itertools.cycle(_REACHES):
             places = rng.permuted(np.tile(np.arange(STRATA), (size, 1)), axis=1).T
             for place in (places + rng.random((STRATA, size))) / STRATA:
                 offset = np.array([NormalDist().inv_cdf(0.02 + 0.96 * p) for p in place])
-                yield self._one(self._given[0], next(labels), insist, offset)
+                yield self._one(self._given[0], next(labels), insist, reach * offset)
 
     def filtered(self, theta: Theta) -> list[np.ndarray]:
         """The coordinates of a few paths from plain filters; none if those die."""
@@ -77,7 +86,7 @@ class Points:
 
     def _one(self, given: Theta, label: int, insist: bool, offset: Any = None) -> Point:
         def find() -> Point:
-            point = _find(self._key, self._target, given, label, insist, offset)
+            point = _find(self._key, self._target, given, label, insist, offset, self._filters)
             return point._replace(path=jax.tree.leaves(point.path))
 
         point = recalled((given, label, insist, offset), find)
@@ -116,12 +125,18 @@ def around(
         return None
     lanes = np.resize(np.flatnonzero(usable), len(chains.z))
     theta, z, found = trees.on_host((theta, z, found), lanes)
-    paths = chains.path if found is None else found[0]
+    paths = chains.path if likelihood.is_exact else found[0]
     return Start(theta, paths, z, np.linalg.norm(modes[0].factor, axis=1), modes)
 
 
 def _find(
-    key: Array, model: ModelTarget, given: Theta, label: int, insist: bool, offset: Any
+    key: Array,
+    model: ModelTarget,
+    given: Theta,
+    label: int,
+    insist: bool,
+    offset: Any,
+    filters: bool,
 ) -> Point:
     """Start the parameters not `given` near their priors' medians; retry until a filter lives.
 
@@ -139,8 +154,8 @@ def _find(
         counter = np.array([label, attempt], np.int32)
         use = {name: np.bool_(name in given and not share) for name in values}
         place = np.float32(jitter), np.float32(share * offset)
-        start, system = _attempt(key, counter, model, values, use, place, size)
-        if attempt == label == 0:
+        start, system = _attempt(key, counter, model, values, use, place, size * filters)
+        if attempt == label == 0 and filters:
             check_probabilities(model, system)
         if np.asarray(system.status) == Status.OK or (not insist and np.isfinite(start.z).all()):
             return jax.tree.map(np.asarray, start)
@@ -182,7 +197,10 @@ def _attempt(
 
     head = model.head(choose)[0]
     theta = {name: site.value for name, site in head.latent.items()}
-    system = filtered(jax.random.fold_in(key, 0), model, theta, num_particles)
+    if num_particles:
+        system = filtered(jax.random.fold_in(key, 0), model, theta, num_particles)
+    else:
+        system = holding(theta, model.blank_path(), jnp.zeros(model.length, jnp.int32), 2)
     z = unconstrain(model, theta, layout.continuous)
     valid = jnp.isfinite(head.log_density()) & jnp.isfinite(z).all()
     system = system._replace(
@@ -190,7 +208,9 @@ def _attempt(
         failed_at=jnp.where(valid, system.failed_at, 0),
     )
     coordinates = (
-        Bijectors(model.at(theta)).locate_path(system.path) if layout.gaussian_size else None
+        Bijectors(model.at(theta)).locate_path(system.path)
+        if layout.gaussian_size and num_particles
+        else None
     )
     return Point(theta, system.path, z, trees.join(scales), coordinates), system
 

@@ -41,6 +41,7 @@ def _survey(seed: Array, likelihood: Likelihood, theta: Theta, z: Array) -> Surv
     target = likelihood.target
     thetas, priors = jax.vmap(lambda z: constrain(target, theta, target.layout.continuous, z))(z)
     terms, failed_at, found = likelihood.weigh(jax.random.key(seed), thetas)
+    found = None if likelihood.is_exact else found
     return Survey(thetas, finite(terms.sum(1) + priors, -jnp.inf), failed_at, found)
 
 

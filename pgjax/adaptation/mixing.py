@@ -6,13 +6,6 @@ from numpyro.diagnostics import effective_sample_size
 from pgjax.samplers.window import Window
 
 
-def correlation(window: Window) -> float:
-    """The largest of successive draws of z, about the mean of all chains."""
-    z = window.z - window.z.mean((0, 1))
-    lagged, spread = (z[:, 1:] * z[:, :-1]).mean((0, 1)), (z**2).mean((0, 1))
-    return float(np.divide(lagged, spread, np.ones_like(spread), where=spread > 0).max(initial=0))
-
-
 def draws_per_effective(window: Window) -> float:
     """For the slowest coordinate of z."""
     with np.errstate(all="ignore"):

@@ -23,6 +23,7 @@ class Options(NamedTuple):
     guide: bool = True
     update: Update | None = None
     sampler: Sampler | None = None
+    may_double: bool = True  # whether the caller goes on to 64 bits if 32 will not do
 
     @property
     def is_free(self) -> bool:

@@ -8,28 +8,33 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from pgjax import trees
 from pgjax._xla.machine import on_cpu
-from pgjax.adaptation import initialisation, mixing, search
+from pgjax.adaptation import initialisation, linear_trial, mixing, quasi_newton, search
 from pgjax.adaptation.initialisation import Point, Points
 from pgjax.adaptation.landscapes import Landscape
 from pgjax.adaptation.options import Options
 from pgjax.adaptation.search import Mode
 from pgjax.adaptation.twist_trial import TwistTrial, laplace_modes
+from pgjax.model.diagnosis import SamplingError
 from pgjax.model.parameters import dimension, positions
 from pgjax.model.target import ModelTarget
 from pgjax.samplers import (
     ConditionalSMC,
     Cycle,
     DiscreteGibbs,
+    ElementwiseHamiltonian,
     Enumeration,
+    GuidedKalman,
     Hamiltonian,
+    Kalman,
     Mix,
     ParticleMarginal,
     Repeat,
@@ -38,13 +43,21 @@ from pgjax.samplers import (
     TwistedMarginal,
     TwistedSMC,
     UserUpdate,
+    elementwise_hamiltonian,
 )
 from pgjax.samplers.multiple_try import near_count
+from pgjax.samplers.pooling import first_pooling
 from pgjax.samplers.proposals import effective_count
 from pgjax.samplers.protocol import Start, Tuning, by_chain
 from pgjax.samplers.window import Window
-from pgjax.structure.continuous import continuous_part, has_both_parts
 from pgjax.structure.finite import lattice_of
+from pgjax.structure.linear import (
+    LinearPart,
+    has_independent_coordinates,
+    linear_part,
+    linear_state,
+)
+from pgjax.structure.parts import continuous_part, given, has_both_parts
 from pgjax.twisting.anchor import located, still_anchor
 from pgjax.twisting.transport_fit import TransportFit
 
@@ -57,15 +70,26 @@ _SHORTEST_SEARCHED = 20  # iterations of warm-up; an anchor that is never checke
 _SEARCHES = 1 + initialisation.STRATA  # at least: one from the usual start, the rest far and wide
 
 _MOST_TRIED = 16  # parameters; past this, independent tries are rarely accepted
+_MOST_TRIED_EXACTLY = 30  # on an exact likelihood, whose gradient costs as much as very many tries
 _MOST_TRIED_LINKS, _MOST_SUMMED_LINKS = 100, 256  # the forward algorithm costs as much as these
 _WIDE, _WIDE_AT_A_FIXED_THETA = 8, 5  # coordinates, from which a twist for each θ costs too much
+
+_ROUNDING = 1e-3, 1e-2  # of a Kalman filter's log likelihood, without and with a diffuse start
+_CLIMBS = 13  # searches by gradient; a factor's loadings have a poor mode for each sign
+_WIDE_LINEAR = 4  # coordinates, from which a Kalman filter beats a twist, whatever it is given
+_GUIDED_VARIANCE = 2.0  # of log Ẑ from one pair of paths
+_FLATTENING = 0.75  # a guide with lighter tails than that gives weights on which chains stick
+_KALMAN_DRAWS = 32  # from a pass: whole vectors of paths
+_EASILY_COVERED = 4  # parameters; with more, a narrow state's path is worth twice the tries
 
 _LANES, _MARGINAL_LANES = 64, 20  # tries in a pass that gives many draws
 _MOST_LANES, _DEVICE_WORK = 2048, 1 << 25  # on a GPU; the work of all chains bounds memory
 _MOST_DRAWS = 200  # from a pass, so that a run of the default length still has several sweeps
-_TRIES_PER_DRAW = 3  # with fewer, a run of the default length may not converge
+# Up to so many parameters, so many tries: with fewer, warm-up has too few to fit a proposal.
+_TRIES_PER_DRAW = (10, 3), (16, 7), (np.inf, 15)
 _PAIRED_VARIANCE, _FILTERED_VARIANCE = 1, 20  # of a path's log weight, for 2 and 4 particles
-_COVERED, _WELL_COVERED, _TUNED = 0.04, 0.12, 0.3  # the effective share of the tries
+# The effective share of the tries. One that stays low to the end has a tail in which chains stick.
+_COVERED, _WELL_COVERED, _FINALLY_COVERED, _TUNED = 0.04, 0.12, 0.25, 0.3
 _MOST_PATH_MODES = 4  # at one θ; more are local choices, which a plain sweep makes better
 _ALIKE = 5.0  # in log mass, for modes that may be labellings of one another
 _WORST_VARIANCE = 2.0  # of a step's log weight, past which a twist is no better than none
@@ -108,6 +132,7 @@ class Policy:
         if discrete and not options.sampler:
             self._given.append(DiscreteGibbs(discrete))
         self._is_few = dimension(target, layout.continuous) <= _MOST_TRIED
+        self._is_few_if_exact = dimension(target, layout.continuous) <= _MOST_TRIED_EXACTLY
         # Within a batch, only the parameters that it moves would change.
         self._batches = options.is_free and not self._given
         self._is_mixed = has_both_parts(target)
@@ -129,7 +154,9 @@ class Policy:
 
     def begin(self, rng: np.random.Generator, points: Points, num_chains: int) -> Choice:
         """The first rule that fits. A sampler that the user gave starts where that one would."""
-        rules = self._transported, self._twisted, self._integrated, self._plain
+        rules = [self._transported, self._twisted, self._integrated, self._plain]
+        if self._options.is_free and (self._length >= _SHORTEST_SEARCHED or self._has_no_noise()):
+            rules[:0] = self._independent, self._linear, self._partly_linear, self._linear_state
         choice = next(c for rule in rules if (c := rule(rng, points, num_chains)))
         if self._options.sampler:
             chains = choice.chains._replace(learnt={})
@@ -138,7 +165,8 @@ class Policy:
 
     def window_end(self, tuning: Tuning, iteration: int) -> float:
         """The share of warm-up at which the window from this `iteration` on ends."""
-        shares = _METRIC_WINDOWS if by_chain(tuning) or self._options.sampler else _WINDOWS
+        many = dimension(self._target, self._names) > _TRIES_PER_DRAW[0][0]
+        shares = _METRIC_WINDOWS if by_chain(tuning) or many or self._options.sampler else _WINDOWS
         return next(s for s in shares if round(s * self._length) >= iteration + 5 or s == 1)
 
     def revised(
@@ -149,20 +177,26 @@ class Policy:
             return None
         (theta, path), learnt = window.chains, {type(s): own for s, own in sampler.leaves(tuning)}
         chains = Start(theta, path, window.z[:, -1], window.draws.std(0) + 1e-6, learnt=learnt)
-        if sampler.num_draws > 1 and window.share == _LAST_REVISION:
+        if sampler.num_draws > 1 and window.share in (_LAST_REVISION, 1) and self._names:
             return self._covering(sampler, window, chains)
         if window.share > _LAST_REVISION:
             return self._repeated(sampler, window, chains)
         if not self._is_informed(tuning, window):
             return None
         if marginal := _find(sampler, ParticleMarginal):
-            sticks = window.share >= _SETTLED and mixing.correlation(window) > 0.75
+            sticks = window.share >= _SETTLED and window.correlation() > 0.75
             more = self._marginal(marginal.num_particles * (1 + sticks))
             return (
                 None if more == marginal else Choice(sampler.replaced(marginal, more), "", chains)
             )
         if sampler.num_draws > 1 or _find(sampler, TwistedMarginal):
             return None
+        if _find(sampler, Kalman):
+            return (
+                self._renewing_more(sampler, window, chains)
+                if _find(sampler, ConditionalSMC)
+                else None
+            )
         if _find(sampler, TransportHamiltonian):
             return self._untransported(rng, window, chains)
         sweep, twisted = _find(sampler, ConditionalSMC), _find(sampler, TwistedSMC)
@@ -179,15 +213,17 @@ class Policy:
         if needs_all or (_find(sampler, ConditionalSMC) and not _find(sampler, TwistedSMC)):
             return False
         settled = window.share >= _SETTLED or len(window.draws) >= _PLENTY
-        if sampler.num_draws > 1:
+        if sampler.num_draws > 1 and self._names:
             tried = window.statistics[-1]
             count, size = effective_count(tried.pooled().weights), tried.z.shape[-1]
+            # A skew may be the start of a curved ridge, whose ends take longer to learn.
+            settled &= window.share >= _LAST_REVISION or not mixing.is_skewed(window)
             return settled and count > max(_TUNED * tried.mode.size, 40 * size)
         return (
             window.share <= _LAST_REVISION
             and self._is_informed(tuning, window)
             and (settled or not mixing.is_skewed(window))
-            and mixing.correlation(window) < (0.7 if _find(sampler, ParticleMarginal) else 0.4)
+            and window.correlation() < (0.7 if _find(sampler, ParticleMarginal) else 0.4)
         )
 
     def _check(self) -> None:
@@ -210,6 +246,118 @@ class Policy:
         return Choice(Cycle([*self._given, *parts]), reason, chains)
 
     # The rules for a first sampler, each of which returns None if it does not suit the model.
+
+    def _linear(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
+        target, part, names = self._target, linear_part(self._target), self._names
+        if not (part and part.is_whole) or (part.has_heavy_tails and part.size == 1):
+            return None
+        points = points.without_paths()
+        chains = initialisation.at(points(count), count, 0.2)
+        if part.may_be_exact and self._given:  # those moves would find the path impossible
+            return None
+        diffuse = self._is_diffuse(linear_trial.smoothed(rng, target, chains)[1], at_start=True)
+        sampler, modes, note = Kalman(diffuse=bool(diffuse), names=names), [], ""
+        is_few = self._is_few if part.has_heavy_tails else self._is_few_if_exact
+        # Many parameters under a hierarchical prior form a funnel, which tries do not cover.
+        is_few &= self._is_few or not first_pooling(target, names)
+        if names and is_few:
+            sampler, modes = self._searched(
+                rng, replace(sampler, num_tries=32), points.far_and_wide(rng)
+            )
+            modes, note = _visited(modes)
+            if modes:
+                chains = (
+                    initialisation.around(rng, sampler.likelihood(target), modes, chains) or chains
+                )
+        elif names:
+            modes = quasi_newton.climbed(
+                sampler.likelihood(target), points.far_and_wide(rng), _CLIMBS
+            )
+            ends = [
+                Point(m.theta, trees.on_host(chains.path, 0), m.centre, chains.scale, None)
+                for m in modes
+            ]
+            chains = initialisation.at(ends, count, 0.25) if modes else chains
+        chains, rounding = linear_trial.smoothed(rng, target, chains)
+        if (diffuse := self._is_diffuse(rounding)) is None or (names and not modes):
+            return None
+        sampler = replace(sampler, diffuse=diffuse)
+        if part.has_heavy_tails:
+            reason = "the model is linear and Gaussian, given a weight for each observation"
+            return self._choice([Hamiltonian(names=names), sampler], reason, chains)
+        if self._batches and is_few:
+            sampler = self._widened(sampler, count)
+            cheap = part.size <= _WIDE and sampler.num_draws == _KALMAN_DRAWS and on_cpu()
+            if cheap and dimension(target, names) > _EASILY_COVERED:
+                sampler = replace(sampler, num_tries=2 * _LANES)
+        return self._choice([sampler], "the model is linear and Gaussian" + note, chains)
+
+    def _partly_linear(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
+        """Where the rest bends the means, a narrow state is better left to the search for modes."""
+        target, part, names = self._target, linear_part(self._target), self._names
+        if not part or sum(own.sum() for own in part.later) == target.layout.later.size:
+            return None  # a twist moves a first state that is not normal better than sweeps do
+        if not (self._is_mixed or part.is_scaled_only or part.size >= _WIDE_LINEAR):
+            return None
+        reason = "the model is linear and Gaussian given part of the state"
+        joint = not part.has_heavy_tails and elementwise_hamiltonian.suits(target)
+        if part.may_be_exact and (self._given or not joint):
+            return None
+        chains = initialisation.at(points(count, insist=not joint), count, 0.2)
+        chains, rounding = linear_trial.smoothed(rng, target, chains)
+        # The rest of the state will move, and the rounding with it.
+        if (diffuse := self._is_diffuse(rounding * [10, 1])) is None:
+            return None
+        if joint:
+            return self._elementwise(
+                rng, ElementwiseHamiltonian(diffuse, names=names), reason, chains
+            )
+        kalman = Kalman(diffuse, names=names, num_tries=16 * self._is_few)
+        parts = [Hamiltonian(names=names), kalman, *self._sweeps_given(part), self._sweep]
+        return self._choice(parts, reason, chains)
+
+    def _independent(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
+        """A Kalman filter would cost the cube of their number, so it keeps only a few."""
+        target, size = self._target, self._target.layout.later.size or 0
+        if not (
+            self._names and (size >= _WIDE_LINEAR or not self._is_few) and linear_state(target)
+        ):
+            return None
+        if (part := linear_part(target)) and (
+            size < _WIDE or part.may_be_exact or not part.is_whole
+        ):
+            return None
+        if not (has_independent_coordinates(target) and elementwise_hamiltonian.suits(target)):
+            return None
+        chains = initialisation.at(points(count), count, 0.2)
+        if linear_trial.likeliest_signal(target, trees.on_host(chains.theta, 0)) is None:
+            return None
+        reason = "each coordinate or unit can be guided alone"
+        return self._elementwise(rng, ElementwiseHamiltonian(names=self._names), reason, chains)
+
+    def _linear_state(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
+        target, part = self._target, linear_state(self._target)
+        wanted = isinstance(self._options.sampler, Sampler) and _find(
+            self._options.sampler, GuidedKalman
+        )
+        if not (part and self._names and self._is_few_if_exact and (part.size > 1 or wanted)):
+            return None
+        (first,) = (points := points.without_paths())(1)
+        if (signal := linear_trial.likeliest_signal(target, first.theta)) is None:
+            return None
+        rounding = linear_trial.GuideTrial(target, signal, False).rounding(first)
+        diffuse = bool(self._is_diffuse(rounding, at_start=True))
+        trial = linear_trial.GuideTrial(target, signal, diffuse)
+        modes, note = _visited(trial.modes(rng, points.far_and_wide(rng), _SEARCHES))
+        if not modes:
+            return None
+        chains, variance, flattening, rounding = trial.at(rng, modes, count)
+        fits = variance < _GUIDED_VARIANCE and flattening > _FLATTENING
+        if not (fits or wanted) or (diffuse := self._is_diffuse(rounding)) is None:
+            return None
+        sampler = GuidedKalman(diffuse, names=self._names)
+        sampler = self._widened(sampler, count) if self._batches else sampler
+        return self._choice([sampler], "the state is linear and Gaussian" + note, chains)
 
     def _transported(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
         target, least = self._target, _WIDE if self._names else _WIDE_AT_A_FIXED_THETA
@@ -257,7 +405,7 @@ class Policy:
         links = lattice.later.into.size if lattice else 0
         pinned = layout.is_simulator or (layout.memory is None and options.method is None)
         if lattice and not (self._names and links > _MOST_SUMMED_LINKS):
-            tries = 32 * bool(self._names and self._is_few and links <= _MOST_TRIED_LINKS)
+            tries = 32 * bool(self._names and self._is_few_if_exact and links <= _MOST_TRIED_LINKS)
             sampler = Enumeration(names=self._names, num_tries=tries)
             sampler = self._widened(sampler, count) if tries and self._batches else sampler
             reason = "the states are few enough to be summed out"
@@ -314,7 +462,7 @@ class Policy:
 
     def _unpinned(self, rng: np.random.Generator, window: Window, chains: Start) -> Choice | None:
         """A marginal move, for a θ that the path pins, if filters of a bearable size will do."""
-        pinned = mixing.correlation(window) > _PINNED or window.update_rate.min() < 0.02
+        pinned = window.correlation() > _PINNED or window.update_rate.min() < 0.02
         if not (pinned and self._options.is_free and self._names and self._is_few):
             return None
         sampler, mode = self._marginal(_FIRST_MARGINAL), _mode_of(window, None)
@@ -329,19 +477,19 @@ class Policy:
         """Where the proposal covers poorly, fewer draws from a pass, or local moves."""
         (*_, (old, _)), tried = sampler.leaves(), window.statistics[-1]
         efficiency = effective_count(tried.pooled().weights) / tried.mode.size
-        if efficiency > _WELL_COVERED:
+        is_last = window.share == 1  # then a new sampler could not be tuned
+        if efficiency > (_FINALLY_COVERED if is_last else _WELL_COVERED):
             return None
         tuning, reason = chains.learnt[type(old)], "independent tries covered the posterior poorly"
-        if efficiency < _COVERED and len(np.unique(tried.mode)) == 1:
-            if isinstance(old, Enumeration):
-                return self._choice(
-                    [Enumeration(names=self._names)], reason, chains._replace(learnt={})
-                )
+        if efficiency < _COVERED and not is_last and len(np.unique(tried.mode)) == 1:
+            if isinstance(old, Enumeration | Kalman):
+                local = replace(old, num_tries=0, num_draws=1)
+                return self._choice([local], reason, chains._replace(learnt={}))
             if isinstance(old, TwistedMarginal):
                 learnt = {TwistedSMC: (trees.on_host(tuning[0], 0), tuning[2])}
                 choice = self._with_twist(old.sweep.stride, True, chains._replace(learnt=learnt))
                 return choice._replace(reason=reason)
-        fewer = replace(old, num_draws=old.num_draws // 3)  # pyright: ignore[reportArgumentType]
+        fewer = replace(old, num_draws=max(old.num_draws // 3, 1))  # pyright: ignore[reportArgumentType]
         return Choice(sampler.replaced(old, fewer), "", chains)
 
     def _renewing_more(self, sampler: Sampler, window: Window, chains: Start) -> Choice | None:
@@ -372,6 +520,49 @@ class Policy:
         return Choice(Repeat(vars(sampler)["parts"], count), "", chains) if count > 1 else None
 
     # What several rules share.
+
+    def _has_no_noise(self) -> bool:
+        """In some observation, which only a Kalman filter can then meet."""
+        part = linear_part(self._target)
+        return bool(part and part.may_be_exact)
+
+    def _is_diffuse(self, rounding: np.ndarray, *, at_start: bool = False) -> bool | None:
+        """Whether a Kalman filter must treat its start so; None if even that rounds too much."""
+        least = min(_ROUNDING[0], 1e9 * jnp.finfo(jnp.result_type(float)).eps)
+        if rounding[0] < least * (10 if at_start else 1):
+            return False
+        if rounding[1] < _ROUNDING[1] or at_start:
+            return True
+        can_raise = self._options.may_double or self._has_no_noise()
+        if can_raise and jnp.result_type(float) == jnp.float32:
+            raise SamplingError(
+                "This model's Kalman filter is not accurate in 32-bit floats. Call "
+                "jax.config.update('jax_enable_x64', True) first."
+            )
+        return None
+
+    def _elementwise(
+        self, rng: np.random.Generator, sampler: ElementwiseHamiltonian, reason: str, chains: Start
+    ) -> Choice:
+        """A filter's path is far from the posterior of a wide state, so the anchor replaces it."""
+        first = trees.on_host(chains[:2], 0)
+        anchor = sampler.fitted(self._target, first, chains.z[0, self._moved])[1]
+        chains = chains._replace(path=jax.tree.map(lambda a: np.stack([a] * len(chains.z)), anchor))
+        if linear_part(self._target):
+            chains = linear_trial.smoothed(rng, self._target, chains)[0]
+        return self._choice([sampler], reason, chains)
+
+    def _sweeps_given(self, part: LinearPart) -> list[Sampler]:
+        """Of the rest of the state alone, if the linear part is made of whole sites."""
+        layout, names, split = self._target.layout, set(), set()
+        for stage, flags in (layout.first, part.first), (layout.later, part.later):
+            names |= {name for name, slot in stage.slots.items() if flags[slot].any()}
+            split |= {name for name, slot in stage.slots.items() if not flags[slot].all()}
+        if names & split:
+            return []
+        rest = given(self._target, jax.eval_shape(self._target.blank_path), names)[0]
+        method = "trace" if rest.memory is None else "backward"
+        return [ConditionalSMC(8, method, "systematic", given=tuple(sorted(names)))]
 
     @property
     def _moved(self) -> np.ndarray:
@@ -429,9 +620,21 @@ class Policy:
     def _widened(self, sampler: Kind, num_chains: int) -> Kind:
         """A batch that is as wide as the device."""
         if on_cpu():
-            return _batched(sampler, _LANES)
-        room = _DEVICE_WORK * _LANES // (num_chains * work(self._target, _batched(sampler, _LANES)))
-        return _batched(sampler, int(2 ** np.log2(np.clip(room, _LANES, _MOST_LANES)).round()))
+            return self._batched(sampler, _LANES)
+        room = (
+            _DEVICE_WORK
+            * _LANES
+            // (num_chains * work(self._target, self._batched(sampler, _LANES)))
+        )
+        return self._batched(sampler, int(2 ** np.log2(np.clip(room, _LANES, _MOST_LANES)).round()))
+
+    def _batched(self, sampler: Kind, lanes: int) -> Kind:
+        size = dimension(self._target, self._names)
+        tries = next(count for most, count in _TRIES_PER_DRAW if size <= most)
+        draws = min((lanes - near_count(lanes)) // tries, _MOST_DRAWS)
+        if isinstance(sampler, Kalman) and draws >= _KALMAN_DRAWS // 2:
+            draws = max(draws, _KALMAN_DRAWS)
+        return replace(sampler, num_tries=lanes, num_draws=max(draws, 1))  # pyright: ignore[reportArgumentType]
 
     def _marginal(self, needed: float) -> ParticleMarginal:
         """With about the `needed` particles. Each new number compiles again, so few occur."""
@@ -443,7 +646,7 @@ class Policy:
         sampler = ParticleMarginal(
             size, resampling or "systematic", names=self._names, num_tries=tries
         )
-        return _batched(sampler, _MARGINAL_LANES) if self._batches else sampler
+        return self._batched(sampler, _MARGINAL_LANES) if self._batches else sampler
 
     def _particles_needed(self, rng: np.random.Generator, now: ParticleMarginal, at: Mode) -> float:
         """For a variance of 1 in log Ẑ (Doucet, Pitt, Deligiannidis and Kohn, 2015)."""
@@ -454,9 +657,9 @@ class Policy:
     def _searched(
         self,
         rng: np.random.Generator,
-        sampler: ParticleMarginal | Enumeration,
+        sampler: Any,
         points: Iterator[Point],
-    ) -> tuple[Sampler, list[Mode]]:
+    ) -> tuple[Any, list[Mode]]:
         """The modes of the posterior, and `sampler` with enough particles for the highest."""
         first = next(points)
         starts = ((point.theta, point.z) for point in itertools.chain([first], points))
@@ -479,11 +682,6 @@ class Policy:
             starts, factor = [(mode.theta, mode.centre) for mode in modes], 2 * best.factor
 
 
-def _batched(sampler: Kind, lanes: int) -> Kind:
-    draws = min((lanes - near_count(lanes)) // _TRIES_PER_DRAW, _MOST_DRAWS)
-    return replace(sampler, num_tries=lanes, num_draws=draws)  # pyright: ignore[reportArgumentType]
-
-
 def _visited(modes: list[Mode]) -> tuple[list[Mode], str]:
     """Those that the chains will move between, and the end of a reason if that is not all."""
     if len(modes) <= search.MOST_MODES:
@@ -500,13 +698,22 @@ def work(target: ModelTarget, sampler: Sampler) -> int:
     return (sampler.cost(target) + 1) * width * layout.length
 
 
+def unscored_part(target: ModelTarget, sampler: Sampler) -> LinearPart | None:
+    """The one that only ever goes through Kalman filters, whose rounding has been checked."""
+    kinds = {type(leaf) for leaf, _ in sampler.leaves()}
+    if kinds == {ElementwiseHamiltonian}:
+        return elementwise_hamiltonian.integrated_part(target)
+    return linear_part(target) if kinds == {Kalman} else None
+
+
 def only_filters(sampler: Sampler) -> bool:
     """Whether no transition is ever scored, so that its rounding does not matter."""
     return all(isinstance(s, ParticleMarginal | UserUpdate) for s, _ in sampler.leaves())
 
 
 def _find(sampler: Sampler, kind: type[Kind]) -> Kind | None:
-    return next((leaf for leaf, _ in sampler.leaves() if isinstance(leaf, kind)), None)
+    """The last of its `kind`."""
+    return [None, *(leaf for leaf, _ in sampler.leaves() if isinstance(leaf, kind))][-1]
 
 
 def _mode_of(window: Window, path: np.ndarray | None) -> Mode:

@@ -14,7 +14,7 @@ from pgjax.smc.feynman_kac import Theta
 from pgjax.trees import AnyArray
 
 _MOST_GENERATIONS = 300
-_PATIENCE = 6
+_PATIENCE, _DOUBTING = 6, 2
 MOST_MODES, _SEARCHES_PER_MODE = 8, 7
 NEGLIGIBLE = 8.0  # a mode this far below the best, in log density, holds no mass that matters
 
@@ -46,15 +46,19 @@ def find_modes(
     """The modes that hold mass, largest first. `factor` gives the spread of the first points.
 
     There are at `least` so many searches, and more while they keep finding modes: the more there
-    are, the less often a search meets the last one. They end past `MOST_MODES`.
+    are, the less often a search meets the last one. They end past `MOST_MODES`. Far starts may all
+    fail, so a mode that only one search has reached is doubted for a while.
     """
-    found, kept, in_vain = [], [], 0
+    found, reached, kept, in_vain = [], [], [], 0
     for count, landscape in enumerate(landscapes, 1):
         if mode := _climb(rng, landscape, factor, found):
-            found.append(mode)
+            found += [mode] * (id(mode) not in reached)
+            reached.append(id(mode))
         before, kept = len(kept), massive(found)
         in_vain = 0 if len(kept) > before else in_vain + 1
         enough = count >= least and in_vain >= _SEARCHES_PER_MODE * (len(kept) - 1)
+        confirmed = sum(reached.count(id(own)) for own in kept) > 1
+        enough &= confirmed or count >= _DOUBTING * least
         if enough or len(kept) > MOST_MODES or not len(factor):
             break
     return kept
@@ -68,7 +72,7 @@ def massive(modes: list[Mode]) -> list[Mode]:
 def _climb(
     rng: np.random.Generator, landscape: Landscape, factor: np.ndarray, known: list[Mode]
 ) -> Mode | None:
-    """The mode that the start leads to; None if that is one already `known`, or there is none."""
+    """The mode that the start leads to; possibly one already `known`; None if there is none."""
     strategy, size = _Strategy(landscape.start.astype(float), factor.astype(float)), len(factor)
     best, stalled = (
         float(landscape.heights(rng, np.tile(strategy.centre, (POPULATION, 1)), False).max()),
@@ -86,8 +90,9 @@ def _climb(
             continue
         strategy.update(noise, heights + 0.5 * (noise**2).sum(1))
         best, median = heights.max(), np.median(heights)
-        if any(mode.distance(strategy.centre) < 3 for mode in known):
-            return None
+        for mode in known:
+            if mode.distance(strategy.centre) < 3:
+                return mode
         stalled, level = (0, median) if median > level + 1 else (stalled + 1, level)
         if stalled >= _PATIENCE and best - median < size + 2:
             break

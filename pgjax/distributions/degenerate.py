@@ -67,15 +67,25 @@ def reduced(law: Law, pattern: Pattern) -> tuple[Law, Callable[[Array], Array], 
         part = dist.MultivariateNormal(_rows(mean, kept), scale_tril=_rows(root, kept))
 
     def whole(drawn: Array) -> Array:
-        values: dict[Any, Array] = dict(zip(kept, drawn, strict=True))
+        shifted = jnp.zeros(0)
         if root is not None and len(tied):
             shifts = dot(
                 _rows(root, tied), standardise(_rows(root, kept), drawn - _rows(mean, kept))
             )
-            values.update(zip(tied, _rows(mean, tied) + shifts, strict=True))
-        return jnp.stack([values.get(i, own) for i, own in enumerate(mean)]).reshape(law.shape())
+            shifted = _rows(mean, tied) + shifts
+        source, pieces = np.where(free, 0, np.where(random & (root is not None), 1, 2)), []
+        for run in np.split(np.arange(len(mean)), np.flatnonzero(np.diff(source)) + 1):
+            own = source[run[0]]
+            start = run[0] if own == 2 else (source[: run[0]] == own).sum()
+            pieces.append((drawn, shifted, mean)[own][start : start + len(run)])
+        return jnp.concatenate(pieces).reshape(law.shape())
 
     return part, whole, holds
+
+
+def semidefinite_root(covariance: Array) -> Array:
+    """A Cholesky factor, with a column of zeros where a coordinate has no noise of its own."""
+    return _eliminated(covariance, _DOUBLE if covariance.dtype == jnp.float64 else _SINGLE)
 
 
 def draw_gaussian(law: Law, noise: Array) -> Array:
@@ -88,7 +98,8 @@ def draw_gaussian(law: Law, noise: Array) -> Array:
 
 def _rows(array: Array, indices: np.ndarray) -> Array:
     """By slices: the gradient of a gather is a scatter, which no fused loop can hold."""
-    return jnp.concatenate([array[:0], *(array[i : i + 1] for i in indices)])
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+    return jnp.concatenate([array[:0], *(array[run[0] : run[-1] + 1] for run in runs if len(run))])
 
 
 def _root(law: Law) -> Array:
@@ -144,4 +155,11 @@ def resolvable(law: Law) -> Law:
     centre, scale = jnp.asarray(inner.loc), jnp.asarray(inner.scale)
     least = lax.stop_gradient(64 * np.finfo(np.float64).eps * jnp.abs(centre))
     scale = jnp.where((scale > 0) & (scale < least), least, scale)
-    return dist.Normal(centre, scale).expand(law.shape()).to_event(law.event_dim)
+    widened: Any = dist.Normal(centre, scale)
+    widened.given = inner
+    return widened.expand(law.shape()).to_event(law.event_dim)
+
+
+def as_given(law: Law) -> Law:
+    """The innermost law, as it was before `resolvable`."""
+    return vars(core(law)).get("given", core(law))

@@ -27,6 +27,7 @@ from pgjax.trees import Tree
 @dataclass(frozen=True, eq=False)
 class ForwardAlgorithm(Likelihood):
     target: ModelTarget
+    is_exact = True
 
     def weigh(self, key: Array, thetas: Theta, reference: Tree = None) -> Weighed:
         terms = forward_filtering.summed(self.target, thetas).T

@@ -23,6 +23,7 @@ class Weighed(NamedTuple):
 
 class Likelihood(trees.Node, ABC):
     target: ModelTarget
+    is_exact = False  # if so, `paths` draws a new one each time
 
     @abstractmethod
     def weigh(self, key: Array, thetas: Theta, reference: Tree = None) -> Weighed:

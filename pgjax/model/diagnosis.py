@@ -117,6 +117,14 @@ def _faults(latent: list[Site], observed: list[Site]) -> _Flags:
         flags[_NAN_DENSITY, text] = ~(total < jnp.inf)
         if index < len(latent):
             text = f"{site.name!r} has zero density. Check `init`, `update` and the supports"
+        elif (
+            isinstance(core(site.law), dist.Delta) and jnp.result_type(core(site.law).v).kind == "f"
+        ):
+            text = (
+                f"the observation {site.name!r} has no noise, and no particle meets it. Give it "
+                "some, unless the model is linear and Gaussian: then leave out num_particles, "
+                "method, resampling, guide and update, so that a Kalman filter runs"
+            )
         else:
             text = (
                 f"the observation {site.name!r} is impossible (it has zero density) for every "

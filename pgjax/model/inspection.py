@@ -42,14 +42,15 @@ def _layout(program: Program, structure: Any, shapes: tuple[Any, ...], precision
         recursion = head.run(program, data)
         parameters = {name: _parameter(name, site.law) for name, site in head.latent.items()}
         plain = partial(StepSites, keep_point_masses=program.keep_point_masses)
+
+        def again() -> Recursion:
+            return Sites(lambda name, _: head.latent[name].value).run(program, data)
+
         try:
-            found.append(_inspect_steps(plain, recursion, parameters, False))
+            found.append(_inspect_steps(plain, recursion, parameters, again))
         except NeedsKey:
-            found.append(
-                _inspect_steps(
-                    partial(plain, keys=idle_key), simulated(recursion), parameters, True
-                )
-            )
+            with_keys = partial(plain, keys=idle_key)
+            found.append(_inspect_steps(with_keys, simulated(recursion), parameters, None))
 
     jax.eval_shape(inspect, jax.tree.unflatten(structure, shapes))
     return found[0]
@@ -126,9 +127,9 @@ def _visit(
     vectors = tuple(name for name, law in laws.items() if is_gaussian_vector(law))
     demand = Demand(*map(max, zip(*demands, strict=True)))
     demand = demand._replace(keys=demand.keys + sites.gives_keys)
-    stage = Stage(
-        {}, carried, demand, size, choices if all(choices.values()) else None, integers, vectors
-    )
+    choices = choices if all(choices.values()) else None
+    is_real = size is not None and all(natural_bijector(law).is_identity for law in laws.values())
+    stage = Stage({}, carried, demand, size, choices, integers, vectors, is_real)
     return _Visit(_shapes({n: s.value for n, s in sites.latent.items()}), _shapes(new_carry), stage)
 
 
@@ -164,9 +165,13 @@ def _common(first: Tree, later: Tree) -> Tree:
 
 
 def _inspect_steps(
-    handler: _Handler, recursion: Recursion, parameters: dict[str, Parameter], is_simulator: bool
+    handler: _Handler,
+    recursion: Recursion,
+    parameters: dict[str, Parameter],
+    again: Callable[[], Recursion] | None,
 ) -> Layout:
-    row = trees.take(recursion.rows, 0)
+    """`again` runs the model's head once more. A simulator needs none, as its memory is unknown."""
+    row, is_simulator = trees.take(recursion.rows, 0), again is None
     first = None
     if recursion.first is not None:
         first = _visit(handler, recursion.first, recursion.first_proposal, None, row)
@@ -204,14 +209,16 @@ def _inspect_steps(
     def step(carry: Tree, draw: Tree) -> tuple[Tree, Array]:
         leaves = jax.tree.leaves(draw)
         sites = handler(lambda name, law: leaves[slots[1][name]])
-        new_carry, _ = sites.run(recursion.step, carry, row)
-        if recursion.observe is not None:
-            sites.run(recursion.observe, new_carry, row)
+        # Within this trace, the zeros of a matrix that the head builds can be seen.
+        own = again() if again and not markov else recursion
+        new_carry, _ = sites.run(own.step, carry, row)
+        if own.observe is not None:
+            sites.run(own.observe, new_carry, row)
         inseparable.update({site.name: inseparable_axes(site.law) for site in sites.observed})
         laws.extend(site.law for site in [*sites.latent.values(), *sites.observed])
         return new_carry, total_log_density(sites.observed)
 
-    graph = jaxprs.trace(step, carry, draw)
+    graph = jaxprs.flat_trace(step, carry, draw)
     seeded = [recursion.first is not None and bool(first.sites)] * len(carry_leaves)
     random = _random_leaves(graph, seeded)
     sources = [var for var, flag in zip(graph.inputs[0], random, strict=True) if flag]

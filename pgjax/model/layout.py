@@ -34,6 +34,7 @@ class Stage(NamedTuple):
     choices: dict[str, range] | None  # each site's values; None unless all have a fixed few
     integers: tuple[str, ...]  # the sites that are discrete
     gaussian_vectors: tuple[str, ...]  # the sites that may lack noise in some directions
+    is_real: bool  # whether each site has a centre and a scale on the whole real line
 
 
 @dataclass(frozen=True, eq=False)

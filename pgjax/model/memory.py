@@ -1,15 +1,15 @@
 """For how many steps a draw stays in the carry, found by following the step element by element.
 
-Each element is labelled with the age of the oldest draw that it depends on. Any doubt is settled
-towards a longer memory, which is slower but still exact.
+Any doubt is settled towards a longer memory, which is slower but still exact.
 """
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
 from pgjax._xla import jaxprs
-from pgjax._xla.dependence import follow, label_of
+from pgjax._xla.dependence import Reach, follower
 
 LONGEST_MEMORY = 24
 
@@ -20,15 +20,17 @@ def memory_of(graph: jaxprs.Graph, seeded: Sequence[bool]) -> int | None:
     `seeded` marks the leaves of the first carry that may already depend on a draw.
     """
     carry, draw = graph.inputs
-    outputs = graph.outputs[: len(carry)]
-    graph = graph._replace(equations=jaxprs.needed_for(outputs, graph.equations))
-    ages = [np.full(var.aval.shape, int(flag)) for var, flag in zip(carry, seeded, strict=True)]
-    fresh = {var: np.ones(var.aval.shape, int) for var in draw}
-    while (oldest := max((int(a.max(initial=0)) for a in ages), default=0)) <= LONGEST_MEMORY:
-        aged = {var: np.where(a > 0, a + 1, 0) for var, a in zip(carry, ages, strict=True)}
-        labels = follow(graph, aged | fresh)
-        new = [np.maximum(a, label_of(labels, v)) for a, v in zip(ages, outputs, strict=True)]
-        if all(map(np.array_equal, ages, new)):
-            return max(oldest, 1)
-        ages = new
+    follow = follower(graph, carry + draw)
+
+    def after(held: list[np.ndarray], drawn: bool) -> list[np.ndarray]:
+        new = [np.full((1, *var.aval.shape), drawn) for var in draw]
+        found = jax.tree.leaves(follow(*held, *new)[0], lambda node: isinstance(node, Reach))
+        return [reach.depends for reach in found]
+
+    held = after([np.zeros((1, *var.aval.shape), bool) for var in carry], True)
+    held = [flags | flag for flags, flag in zip(held, seeded, strict=True)]
+    for age in range(1, LONGEST_MEMORY + 1):
+        held = after(held, False)
+        if not any(flags.any() for flags in held):
+            return age
     return None

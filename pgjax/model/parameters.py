@@ -1,6 +1,7 @@
 """Continuous parameters as one unconstrained vector z."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,23 +9,60 @@ import numpyro.distributions as dist
 from jax import Array
 
 from pgjax import trees
-from pgjax.distributions.coordinates import support_bijector
+from pgjax.distributions.coordinates import gaussian_form, support_bijector
 from pgjax.distributions.validity import Law, core
+from pgjax.model.sites import Site
 from pgjax.model.target import ModelTarget
 from pgjax.numerics.logs import add_logs
 from pgjax.smc.feynman_kac import Theta
+from pgjax.trees import AnyArray
 
 _FOLD = -300.0
+_POOLED = dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.LogNormal, dist.HalfNormal
 
 
-def unconstrain(model: ModelTarget, theta: Theta, names: Collection[str]) -> Array:
+class Pooling(NamedTuple):
+    """A normal likelihood for a parameter's coordinates. Any values give a one-to-one map."""
+
+    information: AnyArray
+    pull: AnyArray  # the information times the mean
+    unit: AnyArray  # the usual SD, so that the map seldom stretches
+
+    def map(self, law: Law) -> tuple[Array, Array]:
+        """The shift and the factor that lead from the pooled coordinates to the usual ones."""
+        centre, scale = prior_form(law) or (0.0, 1.0)
+        free = 1 / (1 + self.information * scale**2)
+        return free * (centre + scale**2 * self.pull), scale * jnp.sqrt(free) / self.unit
+
+
+Poolings = dict[str, Pooling] | None
+
+
+def prior_form(law: Law) -> tuple[Array, Array] | None:
+    """The centre and scale of a prior's coordinates, for the families that hierarchies use."""
+    if type(core(law)) not in _POOLED or not (form := gaussian_form(law)):
+        return None
+    return form.centre + jnp.zeros(law.shape()), form.scale + jnp.zeros(law.shape())
+
+
+def unconstrain(
+    model: ModelTarget, theta: Theta, names: Collection[str], pooling: Poolings = None
+) -> Array:
     """The coordinates of the parameters in `names`, in the order that the prior draws them."""
+
+    def coordinates(site: Site) -> Array:
+        z = _coordinates(site.law, site.value)
+        if not pooling or site.name not in pooling:
+            return z
+        shift, factor = pooling[site.name].map(site.law)
+        return (z - shift) / factor
+
     sites = model.head(lambda name, _: theta[name])[0].latent.values()
-    return trees.join([_coordinates(site.law, site.value) for site in sites if site.name in names])
+    return trees.join([coordinates(site) for site in sites if site.name in names])
 
 
 def constrain(
-    model: ModelTarget, theta: Theta, names: Collection[str], z: Array
+    model: ModelTarget, theta: Theta, names: Collection[str], z: Array, pooling: Poolings = None
 ) -> tuple[Theta, Array]:
     """`theta` with `names` set from `z`, and the log prior density of the result in z."""
     cursor, log_jacobians = trees.Cursor(z), []
@@ -34,6 +72,10 @@ def constrain(
             return theta[name]
         bijector = support_bijector(law)
         z = cursor(bijector.shape(law))
+        if pooling and name in pooling:
+            shift, factor = pooling[name].map(law)
+            z = shift + factor * z
+            log_jacobians.append(_log_stretch(factor))
         if _has_a_long_tail(law):
             folded = jnp.maximum(z, _FOLD) - 5 * jnp.log1p(jnp.maximum(_FOLD - z, 0) / 5)
             log_jacobians.append(jnp.sum(core(law).concentration * (z - folded)))
@@ -45,6 +87,10 @@ def constrain(
     sites = model.head(choose)[0]
     values = {name: site.value for name, site in sites.latent.items()}
     return values, add_logs(sum(log_jacobians, jnp.zeros(())), sites.log_density())
+
+
+def _log_stretch(factor: Array) -> Array:
+    return jnp.log(factor).sum()
 
 
 def _has_a_long_tail(law: Law) -> bool:

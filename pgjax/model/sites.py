@@ -38,16 +38,16 @@ class Site(NamedTuple):
         if self.power is None:
             return terms
         # A power belongs to the batch, and the terms also run over any independent event axes.
-        independent = self.law.event_dim - _unmasked(self.law)[0].event_dim
+        independent = self.law.event_dim - unmasked(self.law)[0].event_dim
         return terms * jnp.reshape(self.power, jnp.shape(self.power) + (1,) * independent)
 
 
-def _unmasked(law: Law) -> tuple[Law, Any]:
+def unmasked(law: Law) -> tuple[Law, Any]:
     """The innermost distribution, and the mask of its batch."""
     law = core(law)
     if not isinstance(law, dist.MaskedDistribution):
         return law, True
-    inner, mask = _unmasked(law.base_dist)
+    inner, mask = unmasked(law.base_dist)
     if law._mask is True:
         return inner, mask
     own = jnp.reshape(law._mask, jnp.shape(law._mask) + (1,) * (law.event_dim - inner.event_dim))
@@ -62,7 +62,7 @@ class NeedsKey(ValueError):
     """A function is a simulator: it can only be run with a key, and has no density."""
 
 
-def _is_known_zero(scale: Any) -> bool:
+def is_known_zero(scale: Any) -> bool:
     return not is_traced(scale) and not np.asarray(scale).any()
 
 
@@ -151,11 +151,11 @@ class Sites(Messenger):
                 self.latent[name] = Site(name, part, self._choose(name, part))
             msg["value"] = whole(self.latent[name].value if any(pattern.free) else jnp.zeros(0))
             return
-        if type(core(law)) is dist.Normal and _is_known_zero(core(law).scale):
+        if type(core(law)) is dist.Normal and is_known_zero(core(law).scale):
             law = dist.Delta(jnp.broadcast_to(jnp.asarray(core(law).loc, float), law.shape()))
         if isinstance(core(law), dist.Delta) and not self._keep_point_masses:
             msg["value"] = self.deterministic[name] = jnp.broadcast_to(core(law).v, law.shape())
-            if not _is_known_zero(core(law).log_density):
+            if not is_known_zero(core(law).log_density):
                 self.add_factor(name, core(law).log_density)
             return
         law = self._drawable(name, law)
@@ -195,7 +195,7 @@ class StepSites(Sites):
     def _drawable(self, name: str, law: Law) -> Law:
         if not has_density(law):
             raise NeedsKey
-        inner, mask = _unmasked(law)
+        inner, mask = unmasked(law)
         if mask is True and not issubclass(type(inner), dist.ImproperUniform):
             return resolvable(law)
         # A masked site has density 1 at each value, which is a multiple of a uniform law.

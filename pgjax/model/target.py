@@ -193,6 +193,20 @@ class ModelSteps(Steps):
             return jnp.zeros(())
         return self.log_seen(self.advance(carry, row, draw), row)
 
+    def observed(self, carry: Tree, row: Row, draw: Tree) -> list[Site]:
+        """The sites of a time's data: in the step itself if one phase serves all times."""
+        if self.first is self.later:
+            return self.replay(self.later, carry, row, draw).sites.observed
+        return self.observations(self.advance(carry, row, draw), row)
+
+    def log_observed(self, carry: Tree, row: Row, draw: Tree) -> Array:
+        """All that a step adds to the log density of its draw."""
+
+        def inner(phase: Phase) -> Array:
+            return total_log_density(self.replay(phase, carry, row, draw).sites.observed)
+
+        return add_logs(self.either(row, inner), self.log_observation(carry, row, draw))
+
     def log_seen(self, new_carry: Tree, row: Row) -> Array:
         return total_log_density(self.observations(new_carry, row))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pgjax import trees
 from pgjax._xla import jaxprs
-from pgjax._xla.dependence import follow, label_of
+from pgjax._xla.dependence import Reach, follower
 from pgjax.distributions.draws import Outcome
 from pgjax.distributions.validity import arguments, parts
 from pgjax.model.target import ModelSteps, ModelTarget, Row
@@ -92,16 +92,19 @@ def _graph(target: ModelTarget, field: str, part: int, *, densities: bool) -> ja
 
     rows = jax.eval_shape(lambda t, p: getattr(t.at(p).rows.given, field), *_blank(target))
     layout = target.layout
-    return jaxprs.trace(compute, trees.row_shapes(rows), *_blank(target), layout.carry, layout.draw)
+    return jaxprs.flat_trace(
+        compute, trees.row_shapes(rows), *_blank(target), layout.carry, layout.draw
+    )
 
 
 def _reader(target: ModelTarget, field: str, part: int) -> Callable[[list[np.ndarray]], Tree]:
     """From flags on the elements of the field, to flags on the results that depend on those."""
     graph = _graph(target, field, part, densities=True)
 
+    follow = follower(graph, graph.inputs[0])
+
     def reached(flags: list[np.ndarray]) -> Tree:
-        labels = follow(graph, dict(zip(graph.inputs[0], (f * 1 for f in flags), strict=True)))
-        results = [label_of(labels, atom) > 0 for atom in graph.outputs]
-        return jax.tree.unflatten(jax.tree.structure(graph.shapes), results)
+        found = follow(*(f[None] for f in flags))
+        return jax.tree.map(lambda r: r.depends[0], found, is_leaf=lambda r: isinstance(r, Reach))
 
     return reached

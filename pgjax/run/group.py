@@ -64,12 +64,12 @@ def run_group(
         chain, info, tried = iterate(key, target, sampler, with_own(tuning, own), chain)
         new, last = (chain, trees.select(adapt, info.adapted, own)), (info.failed_at, tried)
         if info.batch is None:
-            record = _record(target, chain, info.changed, info.accepted)
+            record = _record(target, sampler, chain, info.changed, info.accepted)
             return new, trees.repeat((record, info.statistics), 1), last, info.changed
         numbers = begin + jnp.arange(size)
         kept = first + (row_of(begin) + 1 + jnp.arange(size)) * thinning - 1 - begin
         draws, accepted, renewed = trees.take(info.batch, jnp.minimum(kept, size - 1))
-        record = jax.vmap(partial(_record, target))(draws, renewed, accepted.astype(float))
+        record = jax.vmap(partial(_record, target, sampler))(draws, renewed, accepted)
         changes = (info.batch.renewed & (numbers >= first) & (numbers < end)).sum(dtype=jnp.int32)
         new = trees.select(adapt | (begin + size <= end), new, state)
         return (
@@ -117,9 +117,11 @@ def _written(rows: Tree, new: Tree, row: Array) -> Tree:
     return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, row, 1), rows, new)
 
 
-def _record(target: ModelTarget, chain: Chain, changed: Array, accepted: Any) -> tuple[Draw, Array]:
-    stats = {"lp": target.log_joint(*chain), "path_change": changed.mean(dtype=float)}
+def _record(
+    target: ModelTarget, sampler: Sampler, chain: Chain, changed: Array, accepted: Any
+) -> tuple[Draw, Array]:
+    stats = {"lp": sampler.log_density(target, chain), "path_change": changed.mean(dtype=float)}
     if accepted is not None:
-        stats["accepted"] = accepted
+        stats["accepted"] = accepted.astype(float)
     z = unconstrain(target, chain.theta, target.layout.continuous)
     return Draw(*target.outputs(*chain), stats), z

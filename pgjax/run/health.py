@@ -140,7 +140,10 @@ def _measured(names: list[str], columns: list[np.ndarray], shape: tuple[int, ...
         table = np.concatenate([np.moveaxis(c, 2, 0) for c in columns], dtype=float)
         table = np.moveaxis(np.ascontiguousarray(table), 0, 2)
         with np.errstate(all="ignore"):
-            varies = np.ptp(table, axis=(0, 1)) > 0
+            # A state that is observed without noise varies by rounding alone.
+            eps = [np.finfo(c.dtype).eps if c.dtype.kind == "f" else 0 for c in columns]
+            rounding = 32 * np.repeat(eps, [c.shape[2] for c in columns]) * np.abs(table[0, 0])
+            varies = np.ptp(table, axis=(0, 1)) > rounding
             gaps = table - table.mean(1, keepdims=True)
             alone = (gaps[:, 1:] * gaps[:, :-1]).sum((0, 1)) / (gaps**2).sum((0, 1))
             ess = np.where(varies, effective_sample_size(table), np.nan)

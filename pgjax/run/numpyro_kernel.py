@@ -91,7 +91,9 @@ class ParticleGibbs(MCMCKernel):
         if not (callable(model) or isinstance(model, StateSpaceModel)):
             raise TypeError(f"model must be a NumPyro model or a StateSpaceModel, not {model!r}.")
         self._model = model
-        self._options = Options(num_particles, method, resampling, guide, update, sampler).checked()
+        self._options = Options(
+            num_particles, method, resampling, guide, update, sampler, False
+        ).checked()
         self._reduced: Callable[[ModelTarget], ModelTarget] = as_it_is
         self._sample_fn = None  # `MCMC` reads this to learn whether `init` has run
 
@@ -196,7 +198,7 @@ def _start(
         chain, own = trees.take((pilots, by_chain(tuning)), pilot)
         chain = chain._replace(theta=_with_given(target, chain.theta, given or {}))
         zero, count = jnp.zeros(()), jnp.zeros((), int)
-        z, energy = _latent_sites(target, chain), -target.log_joint(*chain)
+        z, energy = _latent_sites(target, chain), -static.sampler.log_density(target, chain)
         draw = _Draw(z, zero, zero, energy, zero > 0)
         batch = trees.repeat(draw, static.sampler.num_draws)
         rest = chain, batch, static, with_own(tuning, own), count + idle, key
@@ -244,14 +246,15 @@ def _step(
 ) -> tuple[Array, Chain, _Draw]:
     key, next_key = jax.random.split(given[0])
     chain, info, _ = iterate(key, target, static.sampler, given[2], given[1])
-    failed, accepted = info.failed_at >= 0, jnp.nan if info.accepted is None else info.accepted
+    failed = info.failed_at >= 0
 
-    def draw(chain: Chain, accepted: Array, renewed: Array) -> _Draw:
-        z, energy = _latent_sites(target, chain), -target.log_joint(*chain)
+    def draw(chain: Chain, accepted: Array | None, renewed: Array) -> _Draw:
+        z, energy = _latent_sites(target, chain), -static.sampler.log_density(target, chain)
         z = trees.select(failed, jax.tree.map(unusable, z), z)
-        return _Draw(z, accepted.astype(float), renewed.mean(dtype=float), energy, failed)
+        accepted = jnp.asarray(jnp.nan if accepted is None else accepted, float)
+        return _Draw(z, accepted, renewed.mean(dtype=float), energy, failed)
 
-    batch = info.batch or trees.repeat(Batch(chain, accepted, info.changed), 1)
+    batch: Any = info.batch or trees.repeat(Batch(chain, info.accepted, info.changed), 1)
     return next_key, chain, jax.vmap(draw)(*batch)
 
 

@@ -11,18 +11,21 @@ from jax import Array
 
 from pgjax import trees
 from pgjax._xla.fingerprints import double_precision
-from pgjax.adaptation.policy import only_filters
+from pgjax.adaptation.policy import only_filters, unscored_part
 from pgjax.model.diagnosis import SamplingError
 from pgjax.model.target import ModelTarget
 from pgjax.run.chunks import Run
 from pgjax.run.devices import from_all_hosts
 from pgjax.samplers.protocol import Chain
 from pgjax.smc.feynman_kac import Theta
+from pgjax.structure.linear import LinearPart
+from pgjax.structure.linear_system import log_rest
 from pgjax.trees import Tree
 
 _TOLERANCE = 0.03  # in the log density of the whole path
 _FILTER_TOLERANCE = 0.1
 _LARGEST_COUNT = 4096  # in a state: the log factorial of more is wrong in the third decimal
+_SMALLEST = 1e-12
 _FEWEST_FLOATS = 200  # in the scale of a noise
 _NUDGES = np.array([-3001, -701, -97, -11, 0, 29, 307, 1709])  # in gaps between floats
 
@@ -66,6 +69,10 @@ def single_precision_suffices(model: ModelTarget, run: Run) -> bool:
     It does not if large terms cancel, as in the probability of a count of a million. And that slope
     is steep if the posterior is about as narrow as the gap between floats.
     """
+    if part := unscored_part(model, run.sampler):  # of that, only a scale that underflows is lost
+        sizes = [np.abs(a[a != 0]) for a in jax.tree.leaves(run.extremes) if a.dtype.kind == "f"]
+        if part.is_whole or not all((size > _SMALLEST).all() for size in sizes):
+            return all((size > _SMALLEST).all() for size in sizes)
     rng, state = (
         np.random.default_rng(0),
         jax.tree.map(lambda a: np.asarray(a[0]), tuple(run.chains)),
@@ -82,7 +89,7 @@ def single_precision_suffices(model: ModelTarget, run: Run) -> bool:
         return (size * rng.choice([-1, 1], a.shape)).astype(a.dtype)
 
     gaps = jax.tree.map(gap, state)
-    terms, slopes = np.asarray(_terms(model, _line(state, gaps), gaps, filters), float)
+    terms, slopes = np.asarray(_terms(model, _line(state, gaps), gaps, filters, part), float)
     counts = [np.abs(a * 1.0).max(initial=0) for a in jax.tree.leaves(state) if is_count(a)]
     if max(counts, default=0) > largest or not np.isfinite(terms[_NUDGES == 0]).all():
         return False
@@ -93,10 +100,12 @@ def single_precision_suffices(model: ModelTarget, run: Run) -> bool:
     if not np.sum((errors**2).mean(0) / 2 + slope**2) < tolerance**2:
         return False
     extremes = () if filters or not run.extremes else (0, 1)
-    return all(_is_resolved(model, trees.on_host(run.extremes, k), state[1]) for k in extremes)
+    return all(
+        _is_resolved(model, trees.on_host(run.extremes, k), state[1], part) for k in extremes
+    )
 
 
-def _is_resolved(model: ModelTarget, theta: Theta, path: Tree) -> bool:
+def _is_resolved(model: ModelTarget, theta: Theta, path: Tree, part: LinearPart | None) -> bool:
     """Whether every noise at `theta` spans many floats, so that none was lost beyond it."""
     rng = np.random.default_rng(0)
 
@@ -105,7 +114,7 @@ def _is_resolved(model: ModelTarget, theta: Theta, path: Tree) -> bool:
         return (size * rng.choice([-1, 1], a.shape)).astype(a.dtype)
 
     gaps = jax.tree.map(np.zeros_like, theta), jax.tree.map(gap, path)
-    slopes = np.asarray(_terms(model, _line((theta, path), gaps), gaps, False), float)[1]
+    slopes = np.asarray(_terms(model, _line((theta, path), gaps), gaps, False, part), float)[1]
     with np.errstate(invalid="ignore"):
         return not ((slopes[0] - slopes[-1]) / np.ptp(_NUDGES) > _FEWEST_FLOATS**-2).any()
 
@@ -126,12 +135,16 @@ def log_terms_at(model: ModelTarget, chains: Chain) -> np.ndarray:
     lanes = np.arange(len(_NUDGES)) % trees.length(chains)
     states = trees.on_host(tuple(chains), lanes)
     still = jax.tree.map(lambda a: np.zeros(a.shape[1:], a.dtype), states)
-    return np.asarray(_terms(model, states, still, False))[0, : lanes.max() + 1]
+    return np.asarray(_terms(model, states, still, False, None))[0, : lanes.max() + 1]
 
 
-@partial(jax.jit, static_argnums=3)
+@partial(jax.jit, static_argnums=(3, 4))
 def _terms(
-    model: ModelTarget, states: tuple[Theta, Tree], direction: tuple[Theta, Tree], filters: bool
+    model: ModelTarget,
+    states: tuple[Theta, Tree],
+    direction: tuple[Theta, Tree],
+    filters: bool,
+    part: LinearPart | None,
 ) -> Array:
     """The terms of the log density at each state, and their slopes in one `direction`."""
 
@@ -142,11 +155,10 @@ def _terms(
         theta, path = jax.tree.map(moved, state, direction)
         steps = model.at(theta)
         parents = steps.history(path)
-        own = (
-            jax.vmap(steps.log_potential)(parents, steps.rows, path)
-            if filters
-            else steps.log_terms(path)
-        )
+        if filters:
+            own = jax.vmap(steps.log_potential)(parents, steps.rows, path)
+        else:
+            own = log_rest(steps, part, path) if part else steps.log_terms(path)
         return jnp.append(own, model.log_prior(theta))
 
     return jnp.stack(jax.vmap(lambda s: jax.jvp(partial(terms, s), (0.0,), (1.0,)))(states))

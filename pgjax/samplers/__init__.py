@@ -2,8 +2,10 @@
 
 from pgjax.samplers.combinators import Cycle, Mix, Repeat
 from pgjax.samplers.conditional_smc import ConditionalSMC
+from pgjax.samplers.elementwise_hamiltonian import ElementwiseHamiltonian
 from pgjax.samplers.gibbs import DiscreteGibbs, UserUpdate
 from pgjax.samplers.hamiltonian import Hamiltonian
+from pgjax.samplers.kalman import GuidedKalman, Kalman
 from pgjax.samplers.marginal import Enumeration, ParticleMarginal
 from pgjax.samplers.protocol import Chain, Info, Sampler
 from pgjax.samplers.transport_hamiltonian import TransportHamiltonian
@@ -15,9 +17,12 @@ __all__ = [
     "ConditionalSMC",
     "Cycle",
     "DiscreteGibbs",
+    "ElementwiseHamiltonian",
     "Enumeration",
+    "GuidedKalman",
     "Hamiltonian",
     "Info",
+    "Kalman",
     "Mix",
     "ParticleMarginal",
     "Repeat",

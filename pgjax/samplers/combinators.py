@@ -35,6 +35,9 @@ class _Combination(Sampler):
         each = zip(self.parts, tuning, window.statistics, strict=True)
         return tuple(part.adapt(own, window._replace(statistics=seen)) for part, own, seen in each)
 
+    def log_density(self, target: ModelTarget, chain: Chain) -> Array:
+        return (self.parts[-1] if self.parts else super()).log_density(target, chain)
+
     def cost(self, target: ModelTarget) -> int:
         return sum(part.cost(target) for part in self.parts)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,6 +18,7 @@ from pgjax.smc.feynman_kac import Steps
 from pgjax.smc.gibbs import METHODS, renew_path
 from pgjax.smc.resampling import SCHEMES
 from pgjax.smc.state import holding
+from pgjax.structure import parts
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,15 @@ class ConditionalSMC(Sampler):
     method: str = "backward"
     resampling: str = "multinomial"
     stride: int = 1
+    given: tuple[str, ...] = ()  # sites of the state that it leaves as they are
 
     def __post_init__(self) -> None:
         check_count("num_particles", self.num_particles, 2)
         check_choice("method", self.method, METHODS)
         check_choice("resampling", self.resampling, SCHEMES)
         check_count("stride", self.stride, 1)
+        given = [self.given] if isinstance(self.given, str) else self.given
+        object.__setattr__(self, "given", tuple(given))
 
     @property
     def group_sizes(self) -> Sequence[int]:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -42,7 +47,11 @@ class ConditionalSMC(Sampler):
     def step(
         self, key: Array, target: ModelTarget, tuning: Tuning, chain: Chain
     ) -> tuple[Chain, Info]:
-        return self.sweep(key, target.at(chain.theta), chain)
+        if not self.given:
+            return self.sweep(key, target.at(chain.theta), chain)
+        part, own = parts.given(target, chain.path, self.given)
+        (theta, own), info = self.sweep(key, part.at(chain.theta), Chain(chain.theta, own))
+        return Chain(theta, parts.rejoined(target, theta, chain.path, part, own)), info
 
     def sweep(
         self, key: Array, steps: Steps, chain: Chain, noise: Array | None = None
@@ -72,6 +81,10 @@ class ConditionalSMC(Sampler):
 
     def moves(self, target: ModelTarget) -> tuple[str, ...]:
         check_system_size(self.num_particles, target.length)
+        if unknown := set(self.given) - {*target.layout.first.slots, *target.layout.later.slots}:
+            raise ValueError(f"given has {sorted(unknown)}, which the state does not draw.")
+        if self.given:
+            target = parts.given(target, jax.eval_shape(target.blank_path), self.given)[0]
         if self.method != "trace" and 1 < self.stride < memory_of(target.layout):
             raise ValueError(f"stride must be 1, or at least the memory of {target.layout.memory}.")
         if self.method != "trace":
@@ -82,4 +95,5 @@ class ConditionalSMC(Sampler):
 
     def describe(self, target: ModelTarget) -> dict[str, Any]:
         words = f"an unguided sweep of {self.num_particles} particles"
+        words += f" given {', '.join(self.given)}" * bool(self.given)
         return vars(self) | {"words": words, "unguided_particles": self.num_particles}

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from pgjax import trees
 from pgjax._xla.fusion import stored, with_fused_loops
-from pgjax.model.parameters import constrain, unconstrain
+from pgjax.model.parameters import Poolings, constrain, unconstrain
 from pgjax.model.target import ModelTarget
 from pgjax.numerics.logs import finite
 from pgjax.numerics.noise import Source
@@ -28,6 +28,8 @@ class Metric(NamedTuple):
     log_step: AnyArray
     caution: AnyArray  # the share of moves that try a far smaller step, so that no chain sticks
     age: AnyArray  # the number of adaptations since `scale` changed
+    pooling: Poolings = None  # of the coordinates that all these refer to
+    reach: AnyArray = None  # the factor by which trajectories are longer, where that can help
 
 
 def hamiltonian_move(
@@ -51,8 +53,12 @@ def hamiltonian_move(
     shrink = jnp.where(uniforms[0] < metric.caution, 1e-3 ** uniforms[1], 1 - 0.4 * uniforms[1])
     step = nominal * shrink
     # A length that varies reaches the tails, and cannot resonate with any one coordinate.
-    length = _PATH_WITH_NOISE if noise.size else _MEAN_PATH * (0.5 + uniforms[3])
-    count = jnp.clip(jnp.ceil(length / nominal), 2, _MOST_STEPS).astype(int)
+    length = _MEAN_PATH * (0.5 + uniforms[3])
+    length = _PATH_WITH_NOISE if noise.size and metric.reach is None else length
+    count = jnp.minimum(length / nominal, _MOST_STEPS) * (
+        1 if metric.reach is None else metric.reach
+    )
+    count = jnp.maximum(jnp.ceil(count), 2).astype(int)
 
     def stretch(vector: Array, scale: Array) -> Array:
         return scale * vector if scale.ndim == 1 else (scale * vector).sum(-1)
@@ -117,8 +123,9 @@ def parameter_move(
     """Move the parameters in `names` under their prior and the terms of a log likelihood."""
 
     def evaluate(z: Array, _: Array) -> tuple[Array, Theta]:
-        moved, log_prior = constrain(model, theta, names, z)
+        moved, log_prior = constrain(model, theta, names, z, metric.value.pooling)
         return jnp.append(log_terms(moved), log_prior), moved
 
-    moved, info = hamiltonian_move(key, evaluate, unconstrain(model, theta, names), metric)
+    z = unconstrain(model, theta, names, metric.value.pooling)
+    moved, info = hamiltonian_move(key, evaluate, z, metric)
     return trees.select(info.accepted, moved, theta), info

@@ -93,8 +93,33 @@ class ParticleMarginal(Marginal):
         }
 
 
+@dataclass(frozen=True, kw_only=True)
+class Exact(Marginal):
+    """On an exact likelihood, which has a gradient too."""
+
+    def first_reach(self, target: ModelTarget) -> float | None:
+        return 1.0
+
+    def move(
+        self, key: Array, likelihood: Any, tuning: Tuning, chain: Chain, is_whole: bool = True
+    ) -> tuple[Chain, Info]:
+        """Unless it `is_whole`, the likelihood is given something that the chain has drawn."""
+        target, names = likelihood.target, self.moves(likelihood.target)
+        if names and self.num_tries:
+            return _by_tries(self, key, likelihood, tuning, chain, is_whole)
+        (move_key, path_key), theta, info = jax.random.split(key), chain.theta, Info()
+        if names:
+            move = partial(parameter_move, move_key, target, theta, names)
+            theta, info = move(likelihood.differentiable_terms, tuning)
+        thetas, lanes = trees.repeat(theta, 1), jnp.zeros(self.num_draws, int)
+        found = likelihood.weigh(path_key, thetas).found
+        chain, drawn = draws_from(path_key, likelihood, thetas, found, lanes)
+        batch = drawn.batch and drawn.batch._replace(accepted=None)
+        return chain, info._replace(changed=drawn.changed, failed_at=drawn.failed_at, batch=batch)
+
+
 @dataclass(frozen=True)
-class Enumeration(Marginal):
+class Enumeration(Exact):
     """For a few discrete states: the forward algorithm, and backward sampling."""
 
     def likelihood(self, target: ModelTarget) -> ForwardAlgorithm:
@@ -103,17 +128,7 @@ class Enumeration(Marginal):
     def step(
         self, key: Array, target: ModelTarget, tuning: Tuning, chain: Chain
     ) -> tuple[Chain, Info]:
-        likelihood, names = self.likelihood(target), self.moves(target)
-        if names and self.num_tries:
-            return _by_tries(self, key, likelihood, tuning, chain)
-        (move_key, path_key), theta, info = jax.random.split(key), chain.theta, Info()
-        if names:
-            move = partial(parameter_move, move_key, target, theta, names)
-            theta, info = move(likelihood.differentiable_terms, tuning)
-        paths, changed, failed_at = likelihood.paths(path_key, trees.repeat(theta, 1), None)
-        return Chain(theta, trees.take(paths, 0)), info._replace(
-            changed=changed, failed_at=failed_at
-        )
+        return self.move(key, self.likelihood(target), tuning, chain)
 
     def moves(self, target: ModelTarget) -> tuple[str, ...]:
         known_lattice(target)
@@ -128,23 +143,32 @@ class Enumeration(Marginal):
 
 
 def _by_tries(
-    move: Marginal, key: Array, likelihood: Likelihood, tuning: Tuning, chain: Chain
+    move: Marginal,
+    key: Array,
+    likelihood: Likelihood,
+    tuning: Tuning,
+    chain: Chain,
+    is_whole: bool = True,
 ) -> tuple[Chain, Info]:
     target, keys = likelihood.target, jax.random.split(key, 3)
     tries = Tries(keys[0], target, chain.theta, move.moves(target), tuning, move.num_tries)
     terms, _, found = likelihood.weigh(keys[1], tries.thetas, chain.path)
-    lanes, tried = tries.walk((terms - terms[0]).sum(1), move.num_draws, terms[0].sum())
+    constant = terms[0].sum() if is_whole else None
+    lanes, tried = tries.walk((terms - terms[0]).sum(1), move.num_draws, constant)
     last, info = draws_from(keys[2], likelihood, tries.thetas, found, lanes)
     return last, info._replace(statistics=tried)
 
 
 def draws_from(
-    key: Array, likelihood: Likelihood, thetas: Theta, found: Tree, lanes: Array
+    key: Array, likelihood: Likelihood, thetas: Theta, found: Tree, lanes: Array, old: Any = None
 ) -> tuple[Chain, Info]:
-    """The last of the draws that visit these `lanes`, and an `Info` with all of them."""
+    """The last of the draws that visit these `lanes`, and an `Info` with all of them.
+
+    `old` has flags for the draws that keep another path instead, and that path.
+    """
     thetas, accepted = trees.take(thetas, lanes), moved(lanes)
     paths, changed, failed_at = likelihood.paths(key, thetas, trees.take(found, lanes))
-    # A likelihood that has found no path draws a new one each time.
-    batch = Batch(Chain(thetas, paths), accepted, accepted | (found is None))
+    paths = paths if old is None else trees.select(old[0], old[1], paths)
+    batch = Batch(Chain(thetas, paths), accepted, accepted | likelihood.is_exact)
     info = Info(changed, failed_at, accepted.mean(), batch=batch if len(lanes) > 1 else None)
     return trees.take(batch.draws, len(lanes) - 1), info

@@ -1,21 +1,30 @@
 """Tuning the scales and the step of a Hamiltonian move."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pgjax.model.parameters import Poolings
 from pgjax.samplers.leapfrog import Metric
+from pgjax.samplers.pooling import fit_pooling
 from pgjax.samplers.protocol import ByChain
 from pgjax.samplers.window import Window
 
 _LARGEST_DENSE = 50
+_REACHING_FROM, _TURN, _MOST_REACH = 0.2, 1.05, 10
 _POOLED_FROM = 0.3  # of warm-up; until then the chains may be where the scales differ
 
 
-def first_metric(scale: np.ndarray, num_chains: int) -> ByChain:
+def first_metric(
+    scale: np.ndarray, num_chains: int, pooling: Poolings = None, reach: float | None = None
+) -> ByChain:
     """Until a window has tuned it, every move tries its own step from a wide range."""
     fields = np.diag(scale) if len(scale) <= _LARGEST_DENSE else scale, -1.0, 1.0, 0.0
     dtype = jnp.result_type(float)
-    return ByChain(Metric(*(np.repeat(np.asarray(a, dtype)[None], num_chains, 0) for a in fields)))
+    metric = Metric(*fields, pooling or None, reach)
+    return ByChain(
+        jax.tree.map(lambda a: np.repeat(np.asarray(a, dtype)[None], num_chains, 0), metric)
+    )
 
 
 def fit_metric(tuning: ByChain, window: Window, *, with_noise: bool = False) -> ByChain:
@@ -24,11 +33,24 @@ def fit_metric(tuning: ByChain, window: Window, *, with_noise: bool = False) -> 
     if window.share < 1 and dz.shape[-1]:
         scale, count = _scale(dz, dg, old.scale, window.share >= _POOLED_FROM, with_noise)
         fields = scale, np.where(count > 1, -0.7, old.log_step), 0.1, 0.0
+        pooling = fit_pooling(old.pooling or (), window) or old.pooling
     else:
         recent = np.column_stack([log_steps[:, log_steps.shape[1] // 2 :], old.log_step])
         fields = old.scale, np.nanmean(recent, 1), 0.1, old.age
-    pairs = zip(fields, old, strict=True)
-    return ByChain(Metric(*(np.broadcast_to(a, b.shape).astype(b.dtype) for a, b in pairs)))
+        pooling = old.pooling
+    new = Metric(*fields, pooling, None if old.reach is None else _reach(old.reach, window))
+    return ByChain(jax.tree.map(lambda a, b: np.broadcast_to(a, b.shape).astype(b.dtype), new, old))
+
+
+def _reach(old: np.ndarray, window: Window) -> np.ndarray:
+    """Enough for a quarter turn in the slowest direction, which may be wider than any curvature.
+
+    Repeating short trajectories would cost the square of that. Early windows still drift.
+    """
+    if window.share < _REACHING_FROM:
+        return old
+    turn = np.arccos(np.clip(window.correlation(), -1, 1))
+    return np.clip(old * np.clip(_TURN / (turn + 1e-9), 0.7, 2.5), 1, _MOST_REACH)
 
 
 def _scale(

@@ -9,6 +9,7 @@ from pgjax.checks import check_count
 from pgjax.model.parameters import positions
 from pgjax.model.target import ModelTarget
 from pgjax.samplers import metrics, proposals
+from pgjax.samplers.pooling import first_pooling
 from pgjax.samplers.protocol import Sampler, Start, Tuning
 from pgjax.samplers.window import Window
 
@@ -39,9 +40,19 @@ class Move(Sampler):
     def start(self, key: Array, target: ModelTarget, chains: Start) -> Tuning:
         moved = positions(target, self.moves(target))
         if not self.num_tries:
-            return metrics.first_metric(chains.scale[moved], len(chains.z)) if moved.any() else None
+            return self.first_metric(target, chains) if moved.any() else None
         around = chains.modes or [(chains.z.mean(0), np.diag(chains.scale + chains.z.std(0)))]
         return proposals.proposal_at(around, moved) if moved.any() else None
+
+    def first_reach(self, target: ModelTarget) -> float | None:
+        """None unless the move alone decides how θ mixes, so that longer trajectories help."""
+        return None
+
+    def first_metric(self, target: ModelTarget, chains: Start) -> Tuning:
+        scale = chains.scale[positions(target, names := self.moves(target))]
+        return metrics.first_metric(
+            scale, len(chains.z), first_pooling(target, names), self.first_reach(target)
+        )
 
     def adapt(self, tuning: Tuning, window: Window) -> Tuning:
         if not (names := self.moves(window.target)):

@@ -24,6 +24,12 @@ from pgjax.numerics.noise import Source
 from pgjax.samplers.proposals import Proposal, Tried, from_scores, to_scores
 from pgjax.smc.feynman_kac import Theta
 
+_RADIAL = 0.5  # of the passes
+
+
+def _log_volume(stretches: Array, size: int) -> Array:
+    return size * stretches[:, 0]
+
 
 def near_count(count: int) -> int:
     """How many of `count` tries are near the current value, that one included."""
@@ -49,14 +55,22 @@ class Tries:
         affinity: Array | float = 0.0,
     ) -> None:
         source, current, near = Source(key), unconstrain(model, theta, names), near_count(count)
-        uniforms, mode = source.uniform((count + 2,)), 0
+        uniforms, mode = source.uniform((count + 4,)), 0
         if len(proposal.knots) > 1:
             mode = weights_from(log_modes(proposal, current, affinity)).draw(uniforms[-1])
 
         # In scores, the near values and the current one all lie around one random pivot.
         knots, factors = trees.take((proposal.knots, proposal.factors), mode)
-        steps = (source.normal((near, 1, len(current))) * factors[0]).sum(-1)
-        walk = to_scores(knots, current)[0] + (steps - steps[0]) * 0.05 ** uniforms[-2]
+        factor = factors[(uniforms[-4] * len(factors)).astype(int)]  # one may lie along a ridge
+        steps = (source.normal((near, 1, len(current))) * factor).sum(-1)
+        scores, stretches = to_scores(knots, current)[0], source.normal((near, 1))
+        # Or on one ray from the centre, which leads back from a far tail in a few steps.
+        radial = uniforms[-3] < _RADIAL
+        stretches = jnp.where(
+            radial, (stretches - stretches[0]) * max(len(current), 1) ** -0.5, 0.0
+        )
+        walk = jnp.where(radial, 0.0, (steps - steps[0]) * 0.05 ** uniforms[-2])
+        walk += scores * jnp.exp(stretches)
         modes, leaps = proposal.draw(source, count - near)
         self.modes = jnp.append(jnp.full(near, mode, modes.dtype), modes)
         z = from_scores(trees.take(proposal.knots, self.modes), jnp.concatenate([walk, leaps]))
@@ -64,7 +78,7 @@ class Tries:
 
         thetas, self._log_priors = jax.vmap(lambda z: constrain(model, theta, names, z))(z)
         self.thetas = trees.select(jnp.arange(count) == 0, trees.repeat(theta, count), thetas)
-        self._log_slopes = to_scores(knots, z[:near])[1]
+        self._log_slopes = to_scores(knots, z[:near])[1] + _log_volume(stretches, len(current))
         self._uniforms, self._proposal = uniforms[:count], proposal
 
     def walk(

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from pgjax import trees
+from pgjax._xla.fusion import stored
 from pgjax.numerics.categorical import weights_from
 from pgjax.numerics.linalg import diagonal
 from pgjax.numerics.noise import Source
@@ -53,9 +54,9 @@ class Proposal(NamedTuple):
 
     def log_densities(self, z: Array) -> Array:
         """Of z and each mode."""
-        scores, log_slopes = to_scores(self.knots, z)
+        scores, log_slopes = stored(to_scores(self.knots, z))
         gaps, size = (scores[:, None] - self.centres)[..., None, :], len(z)
-        distances = ((self.inverses * gaps).sum(-1) ** 2).sum(-1)
+        distances = stored((stored((self.inverses * gaps).sum(-1)) ** 2).sum(-1))
         constants = [math.lgamma((n + size) / 2) - math.lgamma(n / 2) for n in _FREEDOM]
         constants = constants - size / 2 * np.log(_FREEDOM * math.pi)
         tails = -0.5 * (_FREEDOM + size) * jnp.log1p(distances / _FREEDOM)
@@ -121,10 +122,17 @@ class Tried(NamedTuple):
         return np.exp(self.log_weight - self.log_weight.max(initial=-np.inf))
 
     def truncated(self, power: float) -> np.ndarray:
-        """Weights for a `power` of the posterior, of which none dominates (Ionides, 2008)."""
+        """Weights for a `power` of the posterior, of which none dominates (Ionides, 2008).
+
+        If too few would count, they lead only part of the way there from the proposal.
+        """
         log_weight = power * self.log_weight - (1 - power) * self.log_proposal
-        weights = self._replace(log_weight=log_weight).weights
-        return np.minimum(weights, weights.sum() / np.sqrt(len(weights) or 1))
+        weights, size = self._replace(log_weight=log_weight).weights, self.z.shape[1]
+        for share in 0.8 ** np.arange(30):
+            own = np.minimum(weights**share, (weights**share).sum() / np.sqrt(len(weights) or 1))
+            if effective_count(own) >= min(size**2, len(weights) / 6):
+                return own
+        return np.ones_like(weights)
 
 
 def effective_count(weights: np.ndarray) -> float:

@@ -29,6 +29,7 @@ class Start(NamedTuple):
     scale: AnyArray  # a first guess of the posterior's, for each coordinate of z
     modes: Sequence[Any] = ()  # of the posterior, each with a `centre` and a covariance's `factor`
     anchor: Any = None
+    signal: Any = None  # the anchor and spread of a Kalman filter's guide
     learnt: dict[type, Tuning] = {}  # noqa: RUF012  # by the samplers that ran before
 
 
@@ -78,6 +79,10 @@ class Sampler(ABC):
     def adapt(self, tuning: Tuning, window: Window) -> Tuning:
         """The tuning after a window of warm-up."""
         return tuning
+
+    def log_density(self, target: ModelTarget, chain: Chain) -> Array:
+        """What is reported of a draw."""
+        return target.log_joint(*chain)
 
     def cost(self, target: ModelTarget) -> int:
         """Roughly that of a whole step, in passes of one particle over the series."""

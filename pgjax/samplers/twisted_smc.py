@@ -16,7 +16,7 @@ from pgjax.samplers.move import Move
 from pgjax.samplers.protocol import Chain, Info, Start, Tuning, by_chain
 from pgjax.samplers.window import Regression, Window
 from pgjax.smc.forward import MOST_IN_ADVANCE
-from pgjax.structure.continuous import continuous_part, rejoined
+from pgjax.structure.parts import continuous_part, rejoined
 from pgjax.twisting.anchor import find_anchor, regressed
 from pgjax.twisting.bijectors import Bijectors
 from pgjax.twisting.twisted import Anchor, Twisted, TwistedSteps, check_guidable

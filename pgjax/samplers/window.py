@@ -45,6 +45,14 @@ class Window(NamedTuple):
         """z, with all chains in one."""
         return np.concatenate(self.z)
 
+    def correlation(self) -> float:
+        """The largest of successive draws of z, about the mean of all chains."""
+        z = self.z - self.z.mean((0, 1))
+        lagged, spread = (z[:, 1:] * z[:, :-1]).mean((0, 1)), (z**2).mean((0, 1))
+        return float(
+            np.divide(lagged, spread, np.ones_like(spread), where=spread > 0).max(initial=0)
+        )
+
 
 def gathered(before: Tree, new: Tree) -> Tree:
     """The statistics of a window's chunks so far, with those of one more."""

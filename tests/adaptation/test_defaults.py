@@ -23,6 +23,8 @@ from tests.exact import (
 )
 from tests.model import scan_models
 
+pytestmark = pytest.mark.usefixtures("particles")
+
 
 def fit(model, y, **options):
     return pgjax.sample(jax.random.key(0), model, y, progress=False, **options)
@@ -54,6 +56,7 @@ def test_each_of_two_modes_gets_its_share():
     assert_chain_mean(result.states["x"] > 0, shares, precision=0.03)
 
 
+@pytest.mark.slow
 def test_a_guide_is_not_doubted_for_newton_steps_that_have_yet_to_end():
     """A log variance has one mode, but a path from far above reaches it slowly."""
     rng, model = np.random.default_rng(0), pgjax.models.stochastic_volatility()

@@ -15,7 +15,7 @@ import pgjax
 from pgjax.likelihoods import forward_algorithm, forward_filtering
 from pgjax.run.problem import pose
 from pgjax.samplers import twisted_smc
-from pgjax.structure.continuous import continuous_part
+from pgjax.structure.parts import continuous_part
 from tests import models
 from tests.exact import (
     Mismatch,
@@ -28,6 +28,7 @@ from tests.exact import (
 )
 from tests.run.test_numpyro_kernel import draws_of
 
+pytestmark = pytest.mark.usefixtures("particles")
 KEY = jax.random.key(0)
 Y = np.array([2.0, 0.5, np.nan, 2.2, -0.4, 1.0, 0.3, -1.5])
 
@@ -319,10 +320,10 @@ def test_enumeration_keeps_a_state_that_the_past_all_but_rules_out():
 
 @pytest.mark.slow
 def test_enumeration_with_more_parameters_than_tries_can_cover():
-    """Of eighteen parameters, one matters; the others must keep their prior."""
+    """Of thirty-two parameters, one matters; the others must keep their prior."""
     matrix, y = np.array([[0.9, 0.1], [0.3, 0.7]]), np.nan_to_num(Y)
     model = pgjax.StateSpaceModel(
-        {"b": dist.Normal(jnp.zeros(18))},
+        {"b": dist.Normal(jnp.zeros(32))},
         lambda p, u: dist.Bernoulli(0.5),
         lambda p, x, u: dist.Categorical(jnp.asarray(matrix)[x]),
         lambda p, x, u: dist.Normal(x * p["b"][0]),
@@ -331,6 +332,6 @@ def test_enumeration_with_more_parameters_than_tries_can_cover():
     scores = [
         forward_backward(np.ones(2), matrix, stats.norm.pdf(y[:, None], [0, b]))[1] for b in grid
     ]
-    expected = np.eye(18)[0] * (special.softmax(scores - grid**2 / 2) @ grid)
+    expected = np.eye(32)[0] * (special.softmax(scores - grid**2 / 2) @ grid)
     assert result.attrs["moves"] == "enumeration_hamiltonian"
     assert_chain_mean(result.posterior["b"], expected, precision=0.04)

@@ -13,14 +13,17 @@ import pytest
 from scipy import special, stats
 
 import pgjax
-from benchmarks.problems import simulated_ar1
+from benchmarks.problems import simulated, simulated_ar1
 from tests.exact import assert_chain_mean, forward_backward
 
 
-def fits(model, y, count=10):
-    return (pgjax.sample(jax.random.key(key), model, y, progress=False) for key in range(count))
+def fits(model, y, **options):
+    return (
+        pgjax.sample(jax.random.key(key), model, y, progress=False, **options) for key in range(10)
+    )
 
 
+@pytest.mark.slow
 def test_both_signs_of_a_simulators_parameter():
     rng = np.random.default_rng(0)
     y = rng.normal(4 + simulated_ar1(rng, 0.6, 0.4, 30), 0.5)
@@ -68,6 +71,14 @@ def test_both_signs_of_a_slow_path(centre, sd, prior):
         first = fit.states["x"].values[..., 0]
         exact = special.expit(-2 * centre * np.abs(first) / sd**2).mean()
         assert_chain_mean(first < 0, exact, precision=0.02)
+
+
+@pytest.mark.slow
+def test_a_poor_mode_that_one_search_reached_is_not_taken_for_the_posterior():
+    """Under vague priors, far starts fail, and a near one can end at a nearly free path."""
+    problem = simulated()["counts"]
+    for fit in fits(problem.model, problem.y, inputs=problem.inputs):
+        assert fit.attrs["converged"] and abs(fit.posterior["b"][..., 0].mean() - 0.9) < 0.1
 
 
 def regimes(count):

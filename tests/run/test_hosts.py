@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from pgjax.adaptation import landscapes, policy
+from pgjax.adaptation import landscapes, linear_trial
 from pgjax.model.diagnosis import SamplingError
 from pgjax.run import archive, checkpoint, journal, precision, warmup
 from pgjax.samplers import Repeat
@@ -14,7 +14,7 @@ from tests.run.test_layouts import assert_exact, sample, two_hosts
 
 def disagree(patch):
     """Make this host search, learn and judge its precision in ways of its own."""
-    heights, learned = landscapes.LaplaceLandscape.heights, warmup.Warmup._learned
+    heights, learned = landscapes.Landscape.heights, warmup.Warmup._learned
 
     def otherwise(*arguments):
         run = learned(*arguments)
@@ -23,8 +23,8 @@ def disagree(patch):
     def failing(*_):
         raise SamplingError("Only this host fails.")
 
-    patch.setattr(landscapes.LaplaceLandscape, "heights", lambda *given: 1.3 * heights(*given))
-    patch.setattr(policy, "TwistTrial", failing)
+    patch.setattr(landscapes.Landscape, "heights", lambda *given: 1.3 * heights(*given))
+    patch.setattr(linear_trial, "smoothed", failing)
     patch.setattr(warmup.Warmup, "_learned", otherwise)
     patch.setattr(precision, "single_precision_suffices", lambda *_: False)
 
@@ -52,6 +52,7 @@ def on_each_host(folder):
     archive.write(folder / str(rank), [dict(fit.attrs), fit.states["x"].values])
 
 
+@pytest.mark.slow
 def test_hosts_follow_the_first_and_are_refused_together(tmp_path):
     (tmp_path / "held").mkdir()
     code = "from pathlib import Path; from tests.run.test_hosts import on_each_host\n"
@@ -64,5 +65,5 @@ def test_hosts_follow_the_first_and_are_refused_together(tmp_path):
                 host.kill()
     (attrs, x), (other_attrs, other_x) = (archive.read(tmp_path / name) for name in "01")
     assert attrs == other_attrs
-    assert [attrs[name] for name in ("guide", "repeats", "precision")] == [1, 1, "float32"]
+    assert [attrs[name] for name in ("method", "repeats", "precision")] == ["kalman", 1, "float32"]
     np.testing.assert_array_equal(x, other_x)

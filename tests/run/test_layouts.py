@@ -57,7 +57,10 @@ def test_many_chains_pool_a_short_warm_up():
     assert_exact(fit)
 
 
-def test_all_chains_and_thousands_of_lanes_in_one_program_as_on_a_gpu(monkeypatch):
+@pytest.mark.parametrize("route", ["particles", pytest.param("", marks=pytest.mark.slow)])
+def test_all_chains_and_thousands_of_lanes_in_one_program_as_on_a_gpu(route, request, monkeypatch):
+    if route:
+        request.getfixturevalue(route)
     for module in policy, chunks, devices:
         monkeypatch.setattr(module, "on_cpu", lambda: False)
     fit = sample()
@@ -121,6 +124,7 @@ def two_hosts(code):
     return [python(code, before=start.format(address, rank)) for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_two_hosts_resume_after_one_is_killed(tmp_path):
     call = f"sample(checkpoint={str(tmp_path)!r}, num_samples={{}})"
     hosts, state = two_hosts(call.format(10**6)), tmp_path / "state.npz"

@@ -72,7 +72,7 @@ def no_journal(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_journal")
-@pytest.mark.parametrize("write", range(17))
+@pytest.mark.parametrize("write", range(13))
 def test_a_run_resumes_from_before_any_write(write, tmp_path, unbroken, eager, monkeypatch):
     on_write(monkeypatch, [write], Killed())
     with pytest.raises(Killed):
@@ -81,6 +81,7 @@ def test_a_run_resumes_from_before_any_write(write, tmp_path, unbroken, eager, m
     assert contents(tmp_path).keys() == {"state.npz", "draws.log", "pgjax.lock"}
 
 
+@pytest.mark.slow
 def test_a_process_holds_its_folder_until_it_is_killed(tmp_path, unbroken):
     code = f"""if True:
         import time
@@ -196,7 +197,7 @@ def test_a_second_thread_is_refused(tmp_path, unbroken, eager, monkeypatch):
 
     def intruded(self, start, groups):
         put(self, start, groups)
-        if start == 400 and not attempts:
+        if start == 640 and not attempts:
             attempts.append(start)
             with ThreadPoolExecutor(1) as pool:
                 pool.submit(assert_refused, tmp_path, "in use by another run").result()
@@ -221,15 +222,15 @@ def test_ctrl_c_returns_the_draws_so_far(tmp_path, unbroken, monkeypatch):
 
     def interrupted(self, start, groups):
         put(self, start, groups)
-        if start == 400:
+        if start == 640:
             signal.default_int_handler(signal.SIGINT, None)
 
     monkeypatch.setattr(store.Store, "put", interrupted)
-    with pytest.warns(UserWarning, match="incomplete, with 400 of 900"):
+    with pytest.warns(UserWarning, match="incomplete, with 640 of 900"):
         fit = sample(checkpoint=tmp_path)
     monkeypatch.undo()
     assert not fit.attrs["complete"] and not fit.attrs["converged"]
-    np.testing.assert_array_equal(fit.states["x"], unbroken.states["x"][:, :400])
+    np.testing.assert_array_equal(fit.states["x"], unbroken.states["x"][:, :640])
     xr.testing.assert_identical(sample(checkpoint=tmp_path), unbroken)
 
 

@@ -104,7 +104,7 @@ def test_an_ar3_with_a_rolled_carry():
     assert_chain_gaussian(draws_of(scan_models.rolled, Y)["x"], exact.mean, exact.covariance)
 
 
-def test_a_running_sum_through_sample():
+def test_a_running_sum_through_sample(particles):
     fit = pgjax.sample(KEY, scan_models.running_sum, list(Y), progress=False)
     exact = kalman_smoother(models.linear(len(Y), 0.0, 1.0, 0.49, 1.0, 1.0), Y)
     assert fit.attrs["method"] == "trace"
@@ -136,7 +136,7 @@ def with_nuts(name, *marks):
 @pytest.mark.parametrize(
     "model",
     [
-        with_nuts("conditioned"),
+        with_nuts("conditioned", pytest.mark.slow),
         with_nuts("plates_masks_and_factors"),
         *(
             with_nuts(name, pytest.mark.slow)

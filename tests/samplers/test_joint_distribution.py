@@ -14,7 +14,7 @@ from pgjax.distributions.coordinates import Bijector
 from pgjax.likelihoods.particle_filter import ParticleFilter
 from pgjax.likelihoods.twisted_filter import TwistedFilter
 from pgjax.run.group import iterate
-from pgjax.samplers import proposals
+from pgjax.samplers import multiple_try, proposals
 from pgjax.samplers.leapfrog import Metric
 from pgjax.samplers.proposals import Proposal
 from pgjax.samplers.protocol import ByChain
@@ -147,9 +147,10 @@ def batch(key, target, anchor, state):
 
 
 def twisted_batch(key, target, anchor, state):
-    sampler = samplers.TwistedMarginal(2, 2, num_tries=20, num_draws=4)
+    """A draw from within a pass. Under the bad anchor only a sweep frees most chains."""
+    parts = samplers.ConditionalSMC(2), samplers.TwistedMarginal(2, 2, num_tries=6, num_draws=4)
     tuning = trees.repeat(anchor, 1), np.ones((LENGTH, 2)), poor_proposal()
-    return iterated(key, target, state, sampler, tuning, draw=2)
+    return iterated(key, target, state, samplers.Cycle(parts), (None, tuning), draw=2)
 
 
 def two_anchors(key, target, anchor, state):
@@ -235,5 +236,11 @@ def test_a_fresh_estimate_at_the_current_theta_fails(move, owner, prior_draws, m
 def test_a_proposal_without_the_jacobian_of_its_scores_fails(prior_draws, monkeypatch):
     to_scores = proposals.to_scores
     monkeypatch.setattr(proposals, "to_scores", lambda *a: (to_scores(*a)[0], 0.0))
+    with pytest.raises(Mismatch):
+        runner(batch, prior_draws)(1)
+
+
+def test_tries_along_a_ray_without_its_volume_fail(prior_draws, monkeypatch):
+    monkeypatch.setattr(multiple_try, "_log_volume", lambda *_: 0.0)
     with pytest.raises(Mismatch):
         runner(batch, prior_draws)(1)

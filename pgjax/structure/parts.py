@@ -1,8 +1,9 @@
-"""The continuous part of a state that also has a discrete one, given the discrete path.
+"""Some sites of a state, given the path of the others: the continuous given the discrete, say.
 
-That is a model of its own, which a Gaussian guide can take. Moving its path and θ is a Gibbs step.
+That is a model of its own, and moving its path and θ is a Gibbs step.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,19 +21,25 @@ def continuous_part(model: ModelTarget, path: Tree) -> tuple[ModelTarget, Tree]:
     """The model given the discrete sites of `path`, and the rest of `path`; or both as they are."""
     if not has_both_parts(model):
         return model, path
+    return given(model, path, (*model.layout.first.integers, *model.layout.later.integers))
+
+
+def given(model: ModelTarget, path: Tree, names: Collection[str]) -> tuple[ModelTarget, Tree]:
+    """The model given the sites of `path` that have these `names`, and the rest of `path`."""
     sites, layout = model.layout.draws_by_site(path), model.layout
     # In a Markov model the two phases may call one part of the state by different names.
     stages = layout.first, layout.later
     leaves = jax.tree.leaves(path)
-    held = {name: leaves[stage.slots[name]] for stage in stages for name in stage.integers}
+    held = [{n: leaves[slot] for n, slot in s.slots.items() if n in names} for s in stages]
     sites = {name: leaves[slot] for name, slot in layout.first.slots.items()} | sites
+    sites |= {f"{name} at first": leaves[slot] for name, slot in layout.first.slots.items()}
     program: Any = _Given(model.program)
     part = ModelTarget((model.data, held), program)
     return part, part.layout.path_from_sites(sites)
 
 
 def rejoined(model: ModelTarget, theta: Theta, path: Tree, part: ModelTarget, own: Tree) -> Tree:
-    """`path`, with the path `own` of its continuous `part`."""
+    """`path`, with the path `own` of its `part`."""
     if part is model:
         return own
     (leaves, structure), new = jax.tree.flatten(path), jax.tree.leaves(own)
@@ -56,14 +63,14 @@ class _Given(Derived):
     def __call__(self, data: Tree) -> Recursion:
         recursion = self.base(data[0])
 
-        def given(step: Step) -> Any:
-            return lambda carry, row: handlers.condition(step, row[1])(carry, row[0])
+        def held(step: Step, phase: int) -> Any:
+            return lambda carry, row: handlers.condition(step, row[1][phase])(carry, row[0])
 
         observe = recursion.observe
         return recursion._replace(
             rows=(recursion.rows, data[1]),
-            step=given(recursion.step),
-            first=recursion.first and given(recursion.first),
+            step=held(recursion.step, 1),
+            first=recursion.first and held(recursion.first, 0),
             observe=observe and (lambda carry, row: observe(carry, row[0])),
             proposal=None,
             first_proposal=None,
