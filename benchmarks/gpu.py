@@ -5,13 +5,10 @@ The exit status is 1 if a check fails or has no time to run, or if anything rais
 
 import argparse
 import os
-import threading
 import time
-import traceback
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from itertools import product
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,44 +18,45 @@ import numpyro.distributions as dist
 from jax import Array, lax
 
 from benchmarks import gpu_checks as checks
-from benchmarks import mixing, problems, sweeps
+from benchmarks import gpu_operations, mixing, problems, sweeps
 from benchmarks.nuts import vectorised_nuts
-from benchmarks.timing import first_and_best, footer
+from benchmarks.timing import footer, timed
+from benchmarks.waves import Finish, Row, Table, run_tables
 
+_DRAWS = 32
 _BYTES_A_STEP = 32  # an allowance for each particle's state, weight, ancestor and noise, and copies
-_GRACE = 30  # seconds that the row in progress may run past the budget
-
-
-class Row(NamedTuple):
-    name: str
-    run: Callable[[str], bool | None]  # prints the row of that name; False if it is wrong
-    memory: int = 0  # the bytes that it needs on the device
-
-
-class Table(NamedTuple):
-    title: str
-    heading: str
-    rows: list[Row]
 
 
 def _heading(*columns: str) -> str:
     return f"| {' | '.join(columns)} |\n|---" + "|--:" * (len(columns) - 1) + "|"
 
 
-def exactness(tiny: bool) -> Table:
-    def run(check: Callable[[], checks.Verdict], name: str) -> bool:
-        verdict = check()
-        result = "passed" if verdict.passed else f"FAILED {verdict.fault}"
-        print(f"| {name} | {verdict.gap:.1f} | {verdict.error:.3f} | {result} |", flush=True)
-        return verdict.passed
+def _checked(check: Callable[..., checks.Verdict], *arguments: object) -> Finish:
+    verdict = check(*arguments)
+    result = "passed" if verdict.passed else f"FAILED {verdict.fault}"
+    return lambda: (f"{verdict.gap:.1f} | {verdict.error:.3f} | {result}", verdict.passed)
 
+
+def _operations(bits: int) -> Finish:
+    with jax.enable_x64(bits == 64):
+        types = "bool", "int32", "uint32", "float32", *["int64", "float64"] * (bits == 64)
+        wrong = "; ".join(gpu_operations.mismatches(types))
+    return lambda: (f" | | {f'FAILED {wrong}' if wrong else 'passed'}", not wrong)
+
+
+def exactness(tiny: bool) -> Table:
     schemes, methods = ("multinomial", "killing", "systematic"), ("backward", "ancestor", "trace")
     kernels = [(method, scheme, 4) for method, scheme in zip(methods, schemes, strict=True)]
     if not tiny:  # with many particles, sums and searches may take another route
         kernels = [*product(methods, schemes, [4]), *product(["backward"], schemes, [1024])]
     named = {
         f"`sweep`, {method}, {scheme}, N = {size}": partial(
-            checks.kernel, method, scheme, size, 2**11 if tiny else min(2**16, 2**24 // size)
+            _checked,
+            checks.kernel,
+            method,
+            scheme,
+            size,
+            2**11 if tiny else min(2**16, 2**24 // size),
         )
         for method, scheme, size in kernels
     }
@@ -66,7 +64,9 @@ def exactness(tiny: bool) -> Table:
     runs = [(checks.linear, 4, 1000), *product(models, [1024], [200])]
     for make, chains, draws in product(models, [4], [1000]) if tiny else runs:
         name = f"`sample`, {make.__name__.replace('_', ' ')}, {chains} chains"
-        named[name] = partial(checks.posterior, make, chains, draws)
+        named[name] = partial(_checked, checks.posterior, make, chains, draws)
+    for bits in 32, 64:
+        named[f"each operation in a kernel, {bits} bits"] = partial(_operations, bits)
     title = (
         "Exactness\n\nKernels are held to the enumerated law of the path, and `sample` to exact "
         "means, variances and covariances with the parameter. A check passes if every gap is "
@@ -74,34 +74,36 @@ def exactness(tiny: bool) -> Table:
         f"{checks.LARGEST_ERROR:g} SD."
     )
     heading = _heading("check", "worst gap, SE", "largest SE, SD", "result")
-    return Table(title, heading, [Row(name, partial(run, check)) for name, check in named.items()])
+    return Table(title, heading, [Row(*pair) for pair in named.items()], required=True)
 
 
-@cache
-def _contenders(length: int, size: int) -> tuple:
-    return sweeps.contenders(sweeps.volatility(()), length, size)
+def _sweep_row(length: int, size: int, chains: int, through_sample: bool) -> Finish:
+    by_hand, own_loop, sample = sweeps.contenders(sweeps.volatility(()), length, size)
+    peer = sweeps.vectorised(by_hand, chains, 3 * chains)
+    if through_sample:
+        sample(chains, _DRAWS)
+    own = (
+        (lambda: timed(partial(sample, chains, _DRAWS))[1] / (chains * _DRAWS))
+        if through_sample
+        else sweeps.vectorised(own_loop, chains, 3 * chains)
+    )
 
+    def finish() -> tuple[str, bool]:
+        theirs, ours = (1e9 * timer() / (length * size) for timer in (peer, own))
+        return f"{theirs:.4g} | {ours:.4g} | {theirs / ours:.1f}", True
 
-@cache
-def _textbook(length: int, size: int, chains: int) -> float:
-    return sweeps.vectorised(_contenders(length, size)[0], chains, 3 * chains)
+    return finish
 
 
 def sweep_cost(tiny: bool, through_sample: bool = False) -> Table:
-    length, draws = 10 if tiny else 1000, 32
-
-    def run(size: int, chains: int, name: str) -> None:
-        peer, (_, own_loop, sample) = _textbook(length, size, chains), _contenders(length, size)
-        if through_sample:
-            own = first_and_best(partial(sample, chains, draws), 1)[1] / (chains * draws)
-        else:
-            own = sweeps.vectorised(own_loop, chains, 3 * chains)
-        costs = (f"{1e9 * seconds / (length * size):.4g} |" for seconds in (peer, own))
-        print(f"| {name} |", *costs, f"{peer / own:.1f} |", flush=True)
-
+    length = 10 if tiny else 1000
     cells = [(8, 4)] if tiny else product((8, 64, 1024), (1, 64, 1024, 8192))
     rows = [
-        Row(f"N = {n}, chains = {c}", partial(run, n, c), _BYTES_A_STEP * length * n * c)
+        Row(
+            f"N = {n}, chains = {c}",
+            partial(_sweep_row, length, n, c, through_sample),
+            _BYTES_A_STEP * length * n * c,
+        )
         for n, c in cells
     ]
     ours = "`sample`" if through_sample else "jitted `sweep`"
@@ -110,7 +112,7 @@ def sweep_cost(tiny: bool, through_sample: bool = False) -> Table:
         f"with T = {length} and all chains vectorised."
     )
     if through_sample:
-        title += f" `sample` makes {draws} sweeps, and also starts its chains and builds a result."
+        title += f" `sample` makes {_DRAWS} sweeps, and also starts its chains and builds a result."
     return Table(title, _heading("size", "textbook", ours, "ratio"), rows)
 
 
@@ -134,16 +136,26 @@ def volatility(length: int) -> problems.Problem:
     return problem._replace(for_nuts=non_centred)
 
 
+def _mixing_row(length: int, warmup: int, chains: int, draws: int) -> Finish:
+    problem, sizes = volatility(length), {"num_chains": chains, "num_samples": draws}
+    own = partial(
+        mixing.through_sample, problem, 0, num_warmup=warmup if warmup < 100 else None, **sizes
+    )
+    first, peer = timed(own)[1], vectorised_nuts(problem, warmup, draws, chains)(0)
+
+    def finish() -> tuple[str, bool]:
+        return mixing.cells(length, [mixing.lap(own, peer)], first), True
+
+    return finish
+
+
 def mixing_rates(tiny: bool) -> Table:
-    problem, warmup = volatility(12 if tiny else 1000), 10 if tiny else 300
-
-    def run(chains: int, draws: int, name: str) -> None:
-        nuts = vectorised_nuts(problem, warmup, draws, chains)
-        sizes = {"num_chains": chains, "num_samples": draws, "num_warmup": warmup if tiny else None}
-        mixing.race(name, problem, nuts, 1, **sizes)
-
+    length, warmup = (12, 10) if tiny else (1000, 300)
     rows = [
-        Row(f"volatility, {chains} chains of {draws} draws", partial(run, chains, draws))
+        Row(
+            f"volatility, {chains} chains of {draws} draws",
+            partial(_mixing_row, length, warmup, chains, draws),
+        )
         for chains, draws in ([(4, 20)] if tiny else [(4, 1000), (1024, 200)])
     ]
     title = (
@@ -161,61 +173,17 @@ PARTS = {
 }
 
 
-def _outcome(row: Row, required: bool) -> tuple[bool, str]:
-    """Run a row. Returns whether all is well, and why it printed nothing, if so."""
-    room = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", np.inf)
-    if row.memory > room:
-        return not required, f"skipped: needs about {row.memory / 1e9:.0f} GB of {room / 1e9:.0f}"
-    try:
-        return row.run(row.name) is not False, ""
-    except Exception as error:  # the other rows still have something to tell
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            return not required, "skipped: does not fit in memory"
-        traceback.print_exc()
-        return False, f"FAILED with {type(error).__name__}"
-
-
-def run_tables(tables: dict[str, Table], budget: float) -> int:
-    """Print the rows that there is time for, and name the rest. Returns the exit status."""
-    began, device = time.monotonic(), jax.devices()[0].device_kind
-    left = [(part, row) for part, table in tables.items() for row in table.rows]
-    failed, current = [], None
-
-    def finish() -> int:
-        for title, rows in ("Skipped for lack of time", left), ("Failed", failed):
-            if rows:
-                print(f"\n{title}:\n", *(f"- {part}: {row.name}" for part, row in rows), sep="\n")
-        print(f"{footer()}; {time.monotonic() - began:.0f} s", flush=True)
-        return int(bool(failed) or any(part == "exactness" for part, _ in left))
-
-    # Nothing can interrupt a compilation or a program on the device, short of ending the process.
-    watchdog = threading.Timer(budget + _GRACE, lambda: os._exit(finish()))
-    watchdog.daemon = True
-    watchdog.start()
-    print(f"# pgjax on {device}", flush=True)
-    while left and time.monotonic() - began < budget:
-        part, row = left[0]
-        if part != current:
-            current, table = part, tables[part]
-            print(f"\n## {table.title} Device: {device}.\n\n{table.heading}", flush=True)
-        well, note = _outcome(row, required=part == "exactness")
-        if note:
-            print(f"| {row.name} | {note} |", flush=True)
-        if not well:
-            failed.append((part, row))
-        del left[0]
-    watchdog.cancel()
-    return finish()
-
-
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks gpu", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="in this order")
-    parser.add_argument(
-        "--budget", type=float, default=540, help=f"seconds; a row under way gets {_GRACE} more"
-    )
+    parser.add_argument("--budget", type=float, default=570, help="in seconds")
     parser.add_argument("--tiny", action="store_true", help="small sizes, for a CPU")
-    args = parser.parse_args(arguments)
+    args, began = parser.parse_args(arguments), time.monotonic()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # many processes share the device
     if jax.default_backend() == "cpu" and not args.tiny:
         parser.error("JAX sees no GPU. On a CPU, pass --tiny.")
-    return run_tables({part: PARTS[part](args.tiny) for part in args.only}, args.budget)
+    print(f"# pgjax on {jax.devices()[0].device_kind}", flush=True)
+    tables = [PARTS[part](args.tiny) for part in args.only]
+    status = run_tables(tables, args.budget, min(os.cpu_count() or 1, 16))
+    print(f"{footer()}; {time.monotonic() - began:.0f} s")
+    return status

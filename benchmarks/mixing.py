@@ -5,6 +5,7 @@ taskset -c 0 python -m benchmarks.mixing [--data FOLDER]
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,20 +84,26 @@ def race(
     for seed in range(keys):
         if seed:  # another key may lead to another plan
             through_sample(problem, seed, **options)
-        ours, seconds = timed(lambda seed=seed: through_sample(problem, seed, **options))
-        theirs, peer_seconds = timed(nuts(seed))
-        ours, theirs = summarise({name: ours[name] for name in theirs}), summarise(theirs)
-        rates = theirs.ess.min() / peer_seconds, ours.ess.min() / seconds
-        rows.append((*rates, ours.r_hat, disagreement(ours, theirs)))
+        rows.append(lap(partial(through_sample, problem, seed, **options), nuts(seed)))
     print_row(name, len(problem.y), rows, first)
 
 
-def print_row(name: str, length: int, rows: list[tuple[float, ...]], first: float) -> None:
-    """`rows` has, for each key, the peer's rate, pgjax's, its R-hat and their disagreement."""
-    (peer, rate, _, _), (_, _, r_hat, gap) = np.median(rows, 0), np.max(rows, 0)
+def lap(own: Callable[[], Draws], peer: Callable[[], Draws]) -> tuple[float, ...]:
+    """The peer's rate, pgjax's, its R-hat and their disagreement."""
+    (ours, seconds), (theirs, peer_seconds) = timed(own), timed(peer)
+    ours, theirs = summarise({name: ours[name] for name in theirs}), summarise(theirs)
+    rates = theirs.ess.min() / peer_seconds, ours.ess.min() / seconds
+    return *rates, ours.r_hat, disagreement(ours, theirs)
+
+
+def cells(length: int, laps: list[tuple[float, ...]], first: float) -> str:
+    (peer, rate, _, _), (_, _, r_hat, gap) = np.median(laps, 0), np.max(laps, 0)
     rates = " | ".join(f"{value:.{0 if value >= 100 else 1}f}" for value in (peer, rate))
-    checks = f"{r_hat:.3f} | {gap:.1f} | {first:.1f}"
-    print(f"| {name} | {length} | {rates} | {rate / peer:.1f} | {checks} |", flush=True)
+    return f"{length} | {rates} | {rate / peer:.1f} | {r_hat:.3f} | {gap:.1f} | {first:.1f}"
+
+
+def print_row(name: str, length: int, laps: list[tuple[float, ...]], first: float) -> None:
+    print(f"| {name} | {cells(length, laps, first)} |", flush=True)
 
 
 def series_arguments(about: str | None) -> argparse.Namespace:

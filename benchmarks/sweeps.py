@@ -71,17 +71,17 @@ CASES = {
 Chain = Callable[[int], Callable[[Array], Any]]  # `chain(n)` makes n sweeps from a key
 
 
-def vectorised(chain: Chain, num_chains: int, count: int) -> float:
-    """Seconds per sweep of one chain, when all are in one call that makes about `count` sweeps."""
+def vectorised(chain: Chain, num_chains: int, count: int) -> Callable[[], float]:
+    """Compiles all chains into one call of about `count` sweeps. The result times one sweep."""
     keys, each = jax.random.split(jax.random.key(0), num_chains), max(count // num_chains, 2)
-    call = jax.jit(jax.vmap(chain(each)) if num_chains > 1 else chain(each))
-    seconds = first_and_best(partial(call, keys if num_chains > 1 else keys[0]), 3)[1]
-    return seconds / (each * num_chains)
+    function, keys = (jax.vmap(chain(each)), keys) if num_chains > 1 else (chain(each), keys[0])
+    call = partial(jax.jit(function).lower(keys).compile(), keys)
+    return lambda: first_and_best(call, 3)[1] / (each * num_chains)
 
 
 def best_layout(chain: Chain, num_chains: int, count: int) -> float:
     """The same for chains one by one, or vectorised, whichever is faster."""
-    return min(vectorised(chain, size, count) for size in {1, min(num_chains, 8), num_chains})
+    return min(vectorised(chain, size, count)() for size in {1, min(num_chains, 8), num_chains})
 
 
 def contenders(case: Case, length: int, size: int) -> tuple[Chain, Chain, Callable[..., None]]:

@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import arviz as az
 import numpy as np
 import pytest
 
-from benchmarks import gpu, gpu_checks, mixing
+from benchmarks import gpu, gpu_checks, mixing, waves
 
 pytestmark = pytest.mark.slow
 ABSENT = "arviz matplotlib pytest statsmodels filelock h5netcdf tests".split()
@@ -34,23 +36,33 @@ def test_every_part_runs_without_the_optional_packages():
         assert all(f"| {row.name} |" in result.stdout for row in make(tiny=True).rows)
 
 
-def too_large(name):
+def wrong():
+    return lambda: ("FAILED", False)
+
+
+def too_large():
     raise MemoryError
 
 
+def broken():
+    return lambda: 1 / 0
+
+
 @pytest.mark.parametrize(
-    ("part", "run", "budget", "status", "says"),
+    ("required", "ready", "budget", "status", "says"),
     [
-        ("exactness", lambda name: False, 60, 1, "Failed:\n\n- exactness: row"),
-        ("exactness", lambda name: True, 0, 1, "lack of time:\n\n- exactness: row"),
-        ("exactness", too_large, 60, 1, "does not fit"),
-        ("sweeps", lambda name: None, 0, 0, "lack of time:\n\n- sweeps: row"),
-        ("sweeps", too_large, 60, 0, "does not fit"),
-        ("sweeps", lambda name: 1 / 0, 60, 1, "FAILED with ZeroDivisionError"),
+        (True, wrong, 60, 1, "| row | FAILED |"),
+        (True, wrong, 0, 1, "lack of time"),
+        (True, too_large, 60, 1, "does not fit"),
+        (False, partial(time.sleep, 60), 2, 0, "lack of time"),
+        (False, too_large, 60, 0, "does not fit"),
+        (False, broken, 60, 1, "FAILED with ZeroDivisionError"),
+        (False, partial(os._exit, 1), 60, 1, "FAILED with a crash"),
     ],
 )
-def test_only_timings_may_be_skipped(part, run, budget, status, says, capsys):
-    assert gpu.run_tables({part: gpu.Table("", "", [gpu.Row("row", run)])}, budget) == status
+def test_only_timings_may_be_skipped(required, ready, budget, status, says, capsys):
+    table = waves.Table("", "", [waves.Row("row", ready)], required)
+    assert waves.run_tables([table], budget, 2) == status
     assert says in capsys.readouterr().out
 
 

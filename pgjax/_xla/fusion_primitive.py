@@ -5,17 +5,19 @@ is a primitive of its own, and is decided when it is lowered.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import __version_info__, lax
+from jax.core import ShapedArray
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir, partial_eval
 
-from pgjax._xla import jaxprs
+from pgjax._xla import gpu_loops, jaxprs
 from pgjax._xla.lanes import in_lanes
 from pgjax._xla.machine import cores, on_cpu
 from pgjax.trees import Tree
@@ -30,12 +32,13 @@ _OLD_LIBRARY_SIZE = 4096  # from which the old compiler hands a reduction to a l
 _LARGE = 1 << 18  # bytes that an operation touches, from which the new one runs it in parallel
 _FEWEST_LANES = 16
 _BLOCK = 24_000  # bytes, which the fastest cache holds
+Maps = tuple[tuple[int, tuple[int | None, ...], tuple[int, ...]], ...]  # each vmap's size and axes
 _ALONG: dict[str, Any] = {"axis": 0, "allow_negative_indices": False}
 
 
 def bind(call: Callable[..., Any], operands: Sequence[Any], lanes_last: bool = False) -> list[Any]:
     closed = jax.make_jaxpr(call)(*operands)
-    return _one_kernel.bind(*operands, jaxpr=closed, lanes_last=lanes_last)
+    return _one_kernel.bind(*operands, jaxpr=closed, lanes_last=lanes_last, maps=())
 
 
 def rehearse() -> None:
@@ -50,12 +53,28 @@ def rehearse() -> None:
     jax.eval_shape(partial(_on_cpu, **equation.params), rows)
 
 
-def _plain(*operands: Any, jaxpr: Any, **_: Any) -> list[Any]:
-    return jaxpr_as_fun(jaxpr)(*operands)
+def _plain(*operands: Any, jaxpr: Any, maps: Maps = (), **_: Any) -> list[Any]:
+    return _mapped(jaxpr_as_fun(jaxpr), maps)(*operands)
+
+
+def _mapped(function: Callable[..., Any], maps: Maps) -> Callable[..., Any]:
+    return reduce(
+        lambda inner, own: jax.vmap(inner, own[1], list(own[2]), axis_size=own[0]), maps, function
+    )
+
+
+def _shapes(*_: Any, jaxpr: Any, maps: Maps, **__: Any) -> list[Any]:
+    avals = jaxpr.out_avals
+    for size, _, axes in maps:
+        pairs = zip(avals, axes, strict=True)
+        avals = [
+            ShapedArray((*a.shape[:k], size, *a.shape[k:]), a.dtype, a.weak_type) for a, k in pairs
+        ]
+    return avals
 
 
 def _batched(
-    operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any, lanes_last: bool
+    operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any, lanes_last: bool, maps: Maps
 ) -> tuple[Any, Any]:
     """A scan's stacked results keep time as their first axis, as they do without a kernel."""
     mapped = [axis is not None for axis in axes]
@@ -69,6 +88,9 @@ def _batched(
         v for e in jaxpr.eqns if jaxprs.is_scan(e) for v in _stacked(e.outvars, e, "out_avals")
     }
     out_axes = [int(not stacked.isdisjoint(jaxprs.variables([v]))) for v in jaxpr.jaxpr.outvars]
+    if not on_cpu():
+        maps = *maps, (lanes, tuple(axes), tuple(out_axes))
+        return _one_kernel.bind(*operands, jaxpr=jaxpr, lanes_last=lanes_last, maps=maps), out_axes
     return bind(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes), out_axes), operands), out_axes
 
 
@@ -91,32 +113,45 @@ def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
         return [False] * len(equation.invars), None
     closed = equation.params["jaxpr"]
     jaxpr, needed = partial_eval.dce_jaxpr(closed.jaxpr, used)
+    maps = tuple(
+        (size, tuple(compress(given, needed)), tuple(compress(made, used)))
+        for size, given, made in equation.params["maps"]
+    )
     return needed, equation.replace(
-        invars=[v for v, kept in zip(equation.invars, needed, strict=True) if kept],
-        outvars=[v for v, kept in zip(equation.outvars, used, strict=True) if kept],
-        params=equation.params | {"jaxpr": type(closed)(jaxpr, closed.consts)},
+        invars=list(compress(equation.invars, needed)),
+        outvars=list(compress(equation.outvars, used)),
+        params=equation.params | {"jaxpr": type(closed)(jaxpr, closed.consts), "maps": maps},
     )
 
 
-def _on_cpu(*operands: Any, jaxpr: Any, **_: Any) -> list[Any]:
-    if not _fusible(jaxpr.eqns):
-        return _plain(*operands, jaxpr=jaxpr)
+def _on_cpu(*operands: Any, jaxpr: Any, maps: Maps, **_: Any) -> list[Any]:
+    if maps or not _fusible(jaxpr.eqns):
+        return _plain(*operands, jaxpr=jaxpr, maps=maps)
     if not any(map(jaxprs.is_scan, jaxpr.eqns)):
         return _kernel(jaxpr_as_fun(jaxpr), operands)
-    inner = jaxpr.jaxpr
-    given = dict(zip([*inner.constvars, *inner.invars], [*jaxpr.consts, *operands], strict=True))
-    values = jaxprs.run(jaxpr.eqns, given, _fused_scan)
-    return [jaxprs.read(values, atom) for atom in inner.outvars]
+    return jaxprs.call(jaxpr, operands, _fused_scan)
+
+
+def _on_gpu(*operands: Any, jaxpr: Any, maps: Maps, **_: Any) -> list[Any]:
+    rewrite = partial(gpu_loops.rewritten, expand=_expanded)
+    return _mapped(lambda *given: jaxprs.call(jaxpr, given, rewrite), maps)(*operands)
+
+
+def _expanded(equation: JaxprEqn) -> Any:
+    if equation.primitive is not _one_kernel:
+        return None
+    return jax.make_jaxpr(partial(_plain, **equation.params))(*(a.aval for a in equation.invars))
 
 
 _one_kernel = Primitive("one_kernel")
 _one_kernel.multiple_results = True
 _one_kernel.def_impl(_plain)
-_one_kernel.def_abstract_eval(lambda *_, jaxpr, lanes_last: jaxpr.out_avals)
+_one_kernel.def_abstract_eval(_shapes)
 batching.primitive_batchers[_one_kernel] = _batched
 partial_eval.dce_rules[_one_kernel] = _pruned
 mlir.register_lowering(_one_kernel, mlir.lower_fun(_plain))
 mlir.register_lowering(_one_kernel, mlir.lower_fun(_on_cpu), platform="cpu")
+mlir.register_lowering(_one_kernel, mlir.lower_fun(_on_gpu), platform="cuda")
 
 
 def _fusible(equations: Sequence[JaxprEqn]) -> bool:

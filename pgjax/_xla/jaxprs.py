@@ -1,5 +1,6 @@
 """A traced function as a list of equations that can be inspected and run in parts."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
 Environment = dict[Var, Any]
+Rewrite = Callable[[JaxprEqn, Environment], list[Any] | None]
 
 CHEAP_ELEMENTWISE = frozenset(
     """abs add add_any and ceil clamp convert_element_type copy eq floor ge gt integer_pow is_finite
@@ -66,11 +68,7 @@ def flat_trace(function: Callable[..., Any], *args: Any) -> Graph:
     def inline(equation: JaxprEqn, values: Environment) -> list[Any] | None:
         if equation.primitive.name != "jit":
             return None
-        closed = equation.params["jaxpr"]
-        inner, operands = closed.jaxpr, [read(values, atom) for atom in equation.invars]
-        given = zip([*inner.constvars, *inner.invars], [*closed.consts, *operands], strict=True)
-        values = run(inner.eqns, dict(given), inline)
-        return [read(values, atom) for atom in inner.outvars]
+        return call(equation.params["jaxpr"], [read(values, a) for a in equation.invars], inline)
 
     graph = trace(function, *args)
     return trace(lambda *a: graph.result(run(graph.equations, graph.bound(*a), inline)), *args)
@@ -93,6 +91,15 @@ def is_scan(equation: JaxprEqn) -> bool:
 def stacked(atoms: Sequence[Any], rows: Sequence[Any]) -> list[Any]:
     """Those of a scan's operands or results that have an axis more than its body's `rows`."""
     return [atom for atom, row in zip(atoms, rows, strict=True) if atom.aval.ndim > row.ndim]
+
+
+def scan_operands(scan: JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any], ...]:
+    """The constants, the first carry and the rows among them."""
+    body = scan.params["jaxpr"]
+    carried = len(scan.outvars) - len(stacked(scan.outvars, body.out_avals))
+    first_row = len(operands) - len(stacked(scan.invars, body.in_avals))
+    ends = 0, first_row - carried, first_row, len(operands)
+    return tuple(list(operands[a:b]) for a, b in itertools.pairwise(ends))
 
 
 def largest(atoms: Iterable[Any]) -> int:
@@ -133,7 +140,7 @@ def apply(equation: JaxprEqn, operands: Sequence[Any], **changed: Any) -> list[A
 def run(
     equations: Sequence[JaxprEqn],
     environment: Environment,
-    rewrite: Callable[[JaxprEqn, Environment], list[Any] | None] | None = None,
+    rewrite: Rewrite | None = None,
 ) -> Environment:
     """Return `environment` extended by the results of `equations`, or by those of `rewrite`."""
     environment = dict(environment)
@@ -142,6 +149,14 @@ def run(
         results = results or apply(equation, [read(environment, atom) for atom in equation.invars])
         environment.update(zip(equation.outvars, results, strict=True))
     return environment
+
+
+def call(closed: Any, operands: Sequence[Any], rewrite: Rewrite) -> list[Any]:
+    """`run` for a closed jaxpr."""
+    jaxpr = closed.jaxpr
+    given = zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True)
+    values = run(jaxpr.eqns, dict(given), rewrite)
+    return [read(values, atom) for atom in jaxpr.outvars]
 
 
 def nested(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:

@@ -95,17 +95,16 @@ def _apply(equation: JaxprEqn, operands: list[Any], mapped: list[bool]) -> list[
 
 def _scan(scan: JaxprEqn, operands: Sequence[Any], mapped: Sequence[bool]) -> list[Any]:
     body, lanes = scan.params["jaxpr"], _count(operands, mapped)
-    carried = len(scan.outvars) - len(jaxprs.stacked(scan.outvars, body.out_avals))
-    first_row = len(operands) - len(jaxprs.stacked(scan.invars, body.in_avals))
-    own, flags = slice(first_row - carried, first_row), list(mapped)
-    start = [_widened(a, flag, lanes) for a, flag in zip(operands[own], mapped[own], strict=True)]
-    flags[own] = [True] * carried
+    constants, start, rows = jaxprs.scan_operands(scan, operands)
+    constant_flags, start_flags, row_flags = jaxprs.scan_operands(scan, mapped)
+    start = [_widened(a, flag, lanes) for a, flag in zip(start, start_flags, strict=True)]
+    flags = [*constant_flags, *[True] * len(start), *row_flags]
 
     def step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = in_lanes(body, [*operands[: own.start], *carry, *row], flags)
-        return results[:carried], results[carried:]
+        results = in_lanes(body, [*constants, *carry, *row], flags)
+        return results[: len(start)], results[len(start) :]
 
-    rows, options = list(operands[first_row:]), (scan.params[n] for n in ("length", "reverse"))
+    options = (scan.params[n] for n in ("length", "reverse"))
     carry, stacked = lax.scan(step, start, rows, *options)
     return carry + stacked
 

@@ -48,7 +48,7 @@ def scan(
         values = jaxprs.run(in_bulk, constants | dict(zip(row_vars, row, strict=False)))
         return [values[v] for v in passed]
 
-    rewrite = vectorised_exp if mode == "narrow" else None
+    rewrite = vectorised_exp if mode == "narrow" and on_cpu() else None
 
     def step(carry: Tree, row: list[Any]) -> tuple[Tree, Tree]:
         given = zip(carry_vars + row_vars + passed, jax.tree.leaves(carry) + row, strict=True)
@@ -60,7 +60,7 @@ def scan(
     leaves = jax.tree.leaves(rows)
     if passed:
         leaves = leaves + jax.vmap(prepare)(leaves[:early])
-    if mode in ("narrow", "wide"):
+    if mode in ("narrow", "wide") or (mode == "nested" and not on_cpu()):
         return one_kernel(loop, start, leaves, lanes_last=mode == "wide")
     return loop(start, leaves)
 
@@ -119,9 +119,11 @@ def _partition(
 
     def is_costly(equation: JaxprEqn) -> bool:
         names = {e.primitive.name for e in jaxprs.nested([equation])}
-        if mode == "differentiable" and not names.isdisjoint({"gather", "dynamic_slice"}):
-            return True  # inside the loop, each step would add to the gradient of the whole table
-        if mode == "wide" and not by_row.isdisjoint(equation.outvars):
+        # Inside the loop, a look-up would add to the gradient of its whole table at each step, and
+        # a GPU's thread would have to hold that table.
+        if (mode == "differentiable" or not on_cpu()) and names & {"gather", "dynamic_slice"}:
+            return True
+        if mode == "wide" and on_cpu() and not by_row.isdisjoint(equation.outvars):
             return not names.isdisjoint({"lgamma", "rem"})
         return not names <= jaxprs.CHEAP
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pgjax._xla.fusion import stored
+from pgjax._xla.machine import on_cpu
 
 _MOST_WRITTEN_OUT, _WINDOW = 8, 32
 
@@ -29,6 +30,8 @@ def reduced(kind: Literal["sum", "max", "min"], array: Array, axis: int) -> Arra
 
 def largest(values: Array) -> Array:
     """Of a vector, taken over integers in the same order: a float maximum is not vectorised."""
+    if not on_cpu():
+        return values.max()
     if _WINDOW < len(values) <= _WINDOW**2:  # it would be split into slow windows
         starts = [*range(0, len(values) - _WINDOW, _WINDOW), len(values) - _WINDOW]
         values = stored(functools.reduce(larger, [values[s : s + _WINDOW] for s in starts]))

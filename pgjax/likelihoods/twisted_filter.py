@@ -75,11 +75,11 @@ def _filter(
     size, times = 2 * len(noises), np.arange(len(own))
 
     # Between two resamplings the look-aheads cancel, so they are weighed only there.
-    def resampled(cloud: Tree, row: Tree, block: Array) -> tuple[Tree, Array]:
+    def resampled(cloud: Tree, row: Tree, uniform: Array) -> tuple[Tree, Array]:
         carries, log_weights, (total, lost) = cloud
         ahead = [steps.log_lookahead(row.now, carry) for carry in carries]
         log_weights = [w + h for w, h in zip(log_weights, ahead, strict=True)]
-        parents, term = _systematic(log_weights, trees.take(uniforms, block), pinned)
+        parents, term = _systematic(log_weights, uniform, pinned)
         kept = [_chosen(parent, list(zip(carries, ahead, strict=True))) for parent in parents]
         after = total + (term := term + lost)  # Kahan's sum
         cloud = [c for c, _ in kept], [-h for _, h in kept], (after, term - (after - total))
@@ -87,9 +87,9 @@ def _filter(
 
     def step(cloud: Tree, now: Tree) -> tuple[Tree, Tree]:
         row, own, noises, block = now
-        stay = cloud, jnp.int32(0)
+        stay, uniform = (cloud, jnp.int32(0)), trees.take(uniforms, block)
         (carries, log_weights, total), parents = lax.cond(
-            block > 0, lambda: resampled(cloud, row, block), lambda: stay
+            block > 0, lambda: resampled(cloud, row, uniform), lambda: stay
         )
         noises = [jnp.where(pinned, own, noises[0]), *noises[1:]]
         noises += [-noise for noise in noises]

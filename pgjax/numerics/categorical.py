@@ -1,6 +1,7 @@
 """Drawing indices from weights by inverting their cumulative sum."""
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from pgjax._xla.fusion import one_kernel, stored
+from pgjax._xla.machine import on_cpu
 from pgjax._xla.reductions import largest
 from pgjax.trees import take
 
@@ -45,7 +47,7 @@ def draw_one(log_weights: Array, uniforms: Array) -> tuple[Array, Array]:
     """
     shifted, top = _shifted(log_weights)
     relative, size = jnp.exp(shifted), len(log_weights)
-    if size % _COLUMNS or not 2 * _COLUMNS < size <= _COLUMNS * 64:
+    if not on_cpu() or size % _COLUMNS or not 2 * _COLUMNS < size <= _COLUMNS * 64:
         return search(cumulate(relative), uniforms[0]), jnp.isfinite(top)
     table = stored(relative).reshape(-1, _COLUMNS)
     column = search(cumulate(stored(functools.reduce(lax.add, table))), uniforms[0])
@@ -61,9 +63,10 @@ def _shifted(log_weights: Array) -> tuple[Array, Array]:
 
 def cumulate(weights: Array) -> Array:
     """A cumulative sum in strict order: it never falls, and is flat across zero weights."""
+    if not on_cpu():
+        return _cumulate_at_once(weights)
     if len(weights) <= 16:
-        index = np.arange(len(weights))
-        return jnp.where(index[:, None] <= index, weights[:, None], 0).sum(0)
+        return _masked_sums(weights)
 
     def running_total(weights: Array) -> Array:
         return lax.scan(
@@ -84,6 +87,26 @@ def cumulate(weights: Array) -> Array:
     return (starts[:, None] + within).ravel()[:size]
 
 
+def _masked_sums(weights: Array) -> Array:
+    """All are added in one order, so a sum with a term more is never smaller."""
+    index = np.arange(len(weights))
+    return jnp.where(index[:, None] <= index, weights[:, None], 0).sum(0)
+
+
+def _cumulate_at_once(weights: Array) -> Array:
+    """On a GPU a loop costs a launch for each step, and `cumsum` can fall by rounding."""
+    size = len(weights)
+    if size <= 16:
+        return jnp.stack(list(itertools.accumulate(weights)))
+    if size <= 2 * _COLUMNS:
+        return lax.optimization_barrier(_masked_sums(weights))
+    blocks = jnp.pad(weights, (0, -size % _COLUMNS)).reshape(-1, _COLUMNS)
+    within = jax.vmap(_cumulate_at_once)(blocks)
+    ends = _cumulate_at_once(within[:, -1])[:, None]
+    sums = jnp.minimum(jnp.pad(ends[:-1], ((1, 0), (0, 0))) + within, ends)
+    return jnp.where(within == within[:, -1:], ends, sums).ravel()[:size]
+
+
 def search(cumulative: Array, uniform: Array) -> Array:
     """For each uniform in (0, 1], the first index whose share of the total reaches it.
 
@@ -91,7 +114,7 @@ def search(cumulative: Array, uniform: Array) -> Array:
     """
     size = len(cumulative)
     level = uniform * cumulative[-1]
-    if size <= _COMPARISONS:
+    if size <= _COMPARISONS or not (on_cpu() or level.ndim):
         return (cumulative.reshape(-1, *(1,) * level.ndim) < level).sum(0, dtype=jnp.int32)
     stride = 1 << ((size - 1) // (_COMPARISONS if level.ndim else 4)).bit_length()
     index = jnp.zeros(level.shape, jnp.int32)

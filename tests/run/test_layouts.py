@@ -16,14 +16,14 @@ import pytest
 import pgjax
 from pgjax import samplers
 from pgjax._xla.compiler import sharded
-from pgjax.adaptation import policy
 from pgjax.adaptation.search import Mode
-from pgjax.run import archive, chunks, devices, group
+from pgjax.run import archive, devices, group
 from pgjax.run.problem import pose
 from pgjax.samplers.protocol import Start, by_chain
 from pgjax.twisting.anchor import still_anchor
 from tests import models
 from tests.exact import assert_chain_gaussian, kalman_smoother
+from tests.gpu import as_on_a_gpu
 
 
 def sample(**options):
@@ -58,12 +58,12 @@ def test_many_chains_pool_a_short_warm_up():
 
 
 @pytest.mark.parametrize("route", ["particles", pytest.param("", marks=pytest.mark.slow)])
-def test_all_chains_and_thousands_of_lanes_in_one_program_as_on_a_gpu(route, request, monkeypatch):
+def test_all_chains_and_thousands_of_lanes_in_one_program_as_on_a_gpu(route, request):
     if route:
         request.getfixturevalue(route)
-    for module in policy, chunks, devices:
-        monkeypatch.setattr(module, "on_cpu", lambda: False)
-    fit = sample()
+    with as_on_a_gpu() as launches:
+        fit = sample()
+    assert launches.called
     assert "2048 in a pass" in fit.attrs["sampler"]
     assert_exact(fit)
 
