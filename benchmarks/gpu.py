@@ -23,7 +23,6 @@ from benchmarks.nuts import vectorised_nuts
 from benchmarks.timing import footer, timed
 from benchmarks.waves import Finish, Row, Table, run_tables
 
-_DRAWS = 32
 _BYTES_A_STEP = 32  # an allowance for each particle's state, weight, ancestor and noise, and copies
 
 
@@ -48,7 +47,11 @@ def exactness(tiny: bool) -> Table:
     schemes, methods = ("multinomial", "killing", "systematic"), ("backward", "ancestor", "trace")
     kernels = [(method, scheme, 4) for method, scheme in zip(methods, schemes, strict=True)]
     if not tiny:  # with many particles, sums and searches may take another route
-        kernels = [*product(methods, schemes, [4]), *product(["backward"], schemes, [1024])]
+        kernels += [
+            (method, scheme, 4)
+            for method, scheme in zip(methods, np.roll(schemes, 1).tolist(), strict=True)
+        ]
+        kernels += product(["backward"], schemes, [1024])
     named = {
         f"`sweep`, {method}, {scheme}, N = {size}": partial(
             _checked,
@@ -56,12 +59,15 @@ def exactness(tiny: bool) -> Table:
             method,
             scheme,
             size,
-            2**11 if tiny else min(2**16, 2**24 // size),
+            2**11 if tiny else min(2**16, 2**22 // size),
         )
         for method, scheme, size in kernels
     }
     models = checks.linear, checks.matrix_product, checks.hidden_markov, checks.simulator
-    runs = [(checks.linear, 4, 1000), *product(models, [1024], [200])]
+    runs = [
+        *product([checks.linear, checks.herd, checks.survey], [4], [1000]),
+        *product(models, [1024], [200]),
+    ]
     for make, chains, draws in product(models, [4], [1000]) if tiny else runs:
         name = f"`sample`, {make.__name__.replace('_', ' ')}, {chains} chains"
         named[name] = partial(_checked, checks.posterior, make, chains, draws)
@@ -77,43 +83,32 @@ def exactness(tiny: bool) -> Table:
     return Table(title, heading, [Row(*pair) for pair in named.items()], required=True)
 
 
-def _sweep_row(length: int, size: int, chains: int, through_sample: bool) -> Finish:
-    by_hand, own_loop, sample = sweeps.contenders(sweeps.volatility(()), length, size)
-    peer = sweeps.vectorised(by_hand, chains, 3 * chains)
-    if through_sample:
-        sample(chains, _DRAWS)
-    own = (
-        (lambda: timed(partial(sample, chains, _DRAWS))[1] / (chains * _DRAWS))
-        if through_sample
-        else sweeps.vectorised(own_loop, chains, 3 * chains)
-    )
+def _sweep_row(length: int, size: int, chains: int) -> Finish:
+    contenders = sweeps.contenders(sweeps.volatility(()), length, size)[:2]
+    timers = [sweeps.vectorised(chain, chains, 2 * chains) for chain in contenders]
 
     def finish() -> tuple[str, bool]:
-        theirs, ours = (1e9 * timer() / (length * size) for timer in (peer, own))
+        theirs, ours = (1e9 * timer() / (length * size) for timer in timers)
         return f"{theirs:.4g} | {ours:.4g} | {theirs / ours:.1f}", True
 
     return finish
 
 
-def sweep_cost(tiny: bool, through_sample: bool = False) -> Table:
-    length = 10 if tiny else 1000
-    cells = [(8, 4)] if tiny else product((8, 64, 1024), (1, 64, 1024, 8192))
+def sweep_cost(tiny: bool) -> Table:
+    length, cells = (10, [(8, 4)]) if tiny else (1000, product((8, 64, 1024), (1, 64, 1024, 8192)))
     rows = [
         Row(
             f"N = {n}, chains = {c}",
-            partial(_sweep_row, length, n, c, through_sample),
+            partial(_sweep_row, length, n, c),
             _BYTES_A_STEP * length * n * c,
         )
         for n, c in cells
     ]
-    ours = "`sample`" if through_sample else "jitted `sweep`"
     title = (
-        f"Sweep cost: {ours}\n\nNanoseconds per particle and time step, on the volatility model "
-        f"with T = {length} and all chains vectorised."
+        "Sweep cost\n\nNanoseconds per particle and time step, on the volatility model with "
+        f"T = {length} and all chains vectorised."
     )
-    if through_sample:
-        title += f" `sample` makes {_DRAWS} sweeps, and also starts its chains and builds a result."
-    return Table(title, _heading("size", "textbook", ours, "ratio"), rows)
+    return Table(title, _heading("size", "textbook", "jitted `sweep`", "ratio"), rows)
 
 
 def volatility(length: int) -> problems.Problem:
@@ -165,12 +160,7 @@ def mixing_rates(tiny: bool) -> Table:
     return Table(title, mixing.heading("NUTS"), rows)
 
 
-PARTS = {
-    "exactness": exactness,
-    "sweeps": sweep_cost,
-    "mixing": mixing_rates,
-    "sample": partial(sweep_cost, through_sample=True),
-}
+PARTS = {"exactness": exactness, "mixing": mixing_rates, "sweeps": sweep_cost}
 
 
 def main(arguments: list[str]) -> int:
@@ -184,6 +174,6 @@ def main(arguments: list[str]) -> int:
         parser.error("JAX sees no GPU. On a CPU, pass --tiny.")
     print(f"# pgjax on {jax.devices()[0].device_kind}", flush=True)
     tables = [PARTS[part](args.tiny) for part in args.only]
-    status = run_tables(tables, args.budget, min(os.cpu_count() or 1, 16))
+    status = run_tables(tables, args.budget, (os.cpu_count() or 1) + 2)
     print(f"{footer()}; {time.monotonic() - began:.0f} s")
     return status

@@ -138,6 +138,49 @@ def simulator() -> Known:
     return Known(model, y, given, stats.gamma(4, scale=1 / 4))
 
 
+def _of_counts(first: np.ndarray, matrix: np.ndarray, likelihood: np.ndarray) -> tuple:
+    """By the forward and backward algorithms, for a state that is its own index."""
+    ahead, behind, values = [first * likelihood[0]], [np.ones(len(first))], np.arange(len(first))
+    for row, other in zip(likelihood[1:], likelihood[:0:-1], strict=True):
+        ahead.append(ahead[-1] @ matrix * row)
+        behind.insert(0, matrix @ (other * behind[0]))
+    table = np.multiply(ahead, behind) / ahead[-1].sum()
+    return np.log(ahead[-1].sum()), table @ values, table @ values**2 - (table @ values) ** 2
+
+
+def _population(arrivals: float, y: np.ndarray, most: int) -> Known:
+    """Each member stays with the chance "a", and is counted with the chance 0.6."""
+    counts = np.arange(most)
+    gains = stats.poisson.pmf(counts - counts[:, None], arrivals)
+
+    def step(p: dict[str, Array], x: Array, u: Array) -> Array:
+        stayed = numpyro.sample("stayed", dist.Binomial(x, p["a"]))
+        return stayed + numpyro.sample("arrived", dist.Poisson(arrivals))
+
+    def given(a: float) -> tuple:
+        matrix = stats.binom.pmf(counts, counts[:, None], a) @ gains
+        first = stats.poisson.pmf(counts, 2 * arrivals)
+        return _of_counts(first, matrix, stats.binom.pmf(y[:, None], counts, 0.6))
+
+    model = pgjax.StateSpaceModel(
+        {"a": dist.Beta(4.0, 4.0)},
+        lambda p, u: dist.Poisson(2 * arrivals),
+        step,
+        lambda p, x, u: dist.Binomial(x, 0.6),
+    )
+    return Known(model, y, given, stats.beta(4, 4))
+
+
+def survey() -> Known:
+    """So few that they are summed out."""
+    return _population(2.0, np.array([3, 1, 0, 0, 4, 5, 2, 2]), 40)
+
+
+def herd() -> Known:
+    """So many that they are guided."""
+    return _population(90.0, np.array([113, 102, 121, 130, 110, 99, 118, 125]), 330)
+
+
 def judge_frequencies(paths: np.ndarray, table: np.ndarray) -> Verdict:
     """Independent paths follow `table`. Exact binomial tails are given as normal scores."""
     counts = np.bincount(np.ravel_multi_index(tuple(paths.T), table.shape), minlength=table.size)

@@ -35,7 +35,8 @@ def _cases(dtype: np.dtype, others: list[np.dtype]) -> Iterator[tuple[str, Calla
         yield f"to {other}", lambda a, b, other=other: a.astype(other)
     yield "select", lambda a, b: jnp.where(a == b, b, a)
     if dtype.kind == "f":
-        yield "powers", lambda a, b: a**3 + b**-2
+        yield "cube", lambda a, b: a**3
+        yield "inverse square", lambda a, b: a**-2
 
 
 def mismatches(names: tuple[str, ...]) -> list[str]:

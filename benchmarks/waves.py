@@ -4,6 +4,7 @@ Compiling for a GPU takes far longer than running there, and uses one core.
 """
 
 import multiprocessing
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -45,7 +46,14 @@ def _outcome(row: Row, required: bool, wait: Callable[[], object]) -> tuple[str,
 
 
 def _work(row: Row, required: bool, pipe: Connection) -> None:
-    pipe.send(_outcome(row, required, lambda: (pipe.send(None), pipe.recv())))
+    began = time.monotonic()
+
+    def wait() -> None:
+        print(f"{row.name}: ready in {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
+        pipe.send(None)
+        pipe.recv()
+
+    pipe.send(_outcome(row, required, wait))
 
 
 def _wave(rows: list[tuple[Table, Row]], deadline: float) -> list[tuple[str, bool] | None]:
@@ -65,7 +73,7 @@ def _wave(rows: list[tuple[Table, Row]], deadline: float) -> list[tuple[str, boo
         except EOFError:
             return "FAILED with a crash", False
 
-    limit = deadline - 0.25 * (deadline - time.monotonic())  # the rest is for those that are ready
+    limit = deadline - 0.35 * (deadline - time.monotonic())  # the rest is for those that are ready
     answers = [answer(pipe, limit) for _, pipe in jobs]
     for turn in False, True:  # a process that is stopped frees the device
         for k, (process, pipe) in enumerate(jobs):
@@ -84,7 +92,9 @@ def run_tables(tables: list[Table], budget: float, width: int) -> int:
     rows = [(table, row) for table in tables for row in table.rows]
     for first in range(0, len(rows), width):
         wave = rows[first : first + width]
-        outcomes = _wave(wave, deadline) if time.monotonic() < deadline else [None] * len(wave)
+        left = deadline - time.monotonic()
+        share = left * min(1.3 * width / (len(rows) - first), 1)  # a row that hangs leaves some
+        outcomes = _wave(wave, time.monotonic() + share) if left > 0 else [None] * len(wave)
         for (table, row), outcome in zip(wave, outcomes, strict=True):
             if table is not current:
                 current = table

@@ -68,6 +68,9 @@ def _apply(equation: JaxprEqn, operands: list[Any], mapped: list[bool]) -> list[
 
     if name == "scan":
         return _scan(equation, operands, mapped)
+    if name == "cond" and not mapped[0]:
+        branches = [partial(in_lanes, branch, mapped=mapped[1:]) for branch in params["branches"]]
+        return lax.switch(first, branches, operands[1:])
     if name in jaxprs.ELEMENTWISE:
         return jaxprs.apply(equation, [jnp.broadcast_to(a, shape) for a in widened()])
     if name in ("concatenate", "stack", "unstack", "split", "squeeze", "rev"):

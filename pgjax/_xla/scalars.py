@@ -34,6 +34,8 @@ def _convert(x: Any, dtype: np.dtype) -> Any:
         return x != 0
     if x.dtype == bool:
         return lax.select(x, jnp.ones(x.shape, dtype), jnp.zeros(x.shape, dtype))
+    if x.dtype.kind == "f" and dtype.kind != "f":
+        x = lax.select(x == x, x, jnp.zeros_like(x))
     return x.astype(dtype)
 
 

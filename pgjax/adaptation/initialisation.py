@@ -36,6 +36,7 @@ from pgjax.twisting.bijectors import Bijectors
 _JITTERS = (0.5, 0.5, 0.05, 1.0, 0.0, 2.0, 0.005, 3.0)
 _ROUNDS = 4
 STRATA, _REACHES = 6, (1.0, 0.1, 1.0, 1.0, 1.0, 1.0)
+MOST_STARTS = 8  # that cost a search or a smoother each; more chains share them
 _PARTICLES = 64
 _MOST_PARTICLES = 1 << 13
 _MOST_PARTICLE_STEPS = 1 << 22

@@ -71,11 +71,12 @@ class Landscape:
         lost = _PER_TIME_LOST * (self.likelihood.target.length - failed_at)
         return np.where(failed_at < 0, heights, -lost)
 
-    def variance(self, rng: np.random.Generator) -> float:
+    def variance(self, rng: np.random.Generator, rounds: int = 1) -> float:
         """Of the estimate of the log likelihood at the start. A filter that dies adds to it."""
-        heights = self._evaluated(rng, np.tile(self.start, (POPULATION, 1)))[0]
+        z = np.tile(self.start, (POPULATION, 1))
+        heights = np.concatenate([self._evaluated(rng, z)[0] for _ in range(rounds)])
         alive = heights[np.isfinite(heights)]
-        return alive.var() + POPULATION / len(alive) - 1 if len(alive) > 2 else POPULATION
+        return alive.var() + len(heights) / len(alive) - 1 if len(alive) > 2 else len(heights)
 
     def _evaluated(self, rng: np.random.Generator, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         question = self.theta, z, int(rng.integers(2**32))

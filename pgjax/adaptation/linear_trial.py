@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from pgjax import trees
 from pgjax._xla.compiler import compiled
-from pgjax.adaptation.initialisation import Point
+from pgjax.adaptation.initialisation import MOST_STARTS, Point
 from pgjax.adaptation.landscapes import POPULATION, Landscape, Survey, survey
 from pgjax.adaptation.recall import recalled
 from pgjax.adaptation.search import Mode, find_modes
@@ -36,7 +36,7 @@ def smoothed(
         jax.device_get(
             _smoothed(np.uint32(rng.integers(2**32)), target, *trees.on_host(chains[:2], k))
         )
-        for k in range(min(len(chains.z), 8))
+        for k in range(min(len(chains.z), MOST_STARTS))
     ]
     paths, errors = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
     turn = np.arange(len(chains.z)) % len(each)

@@ -17,12 +17,14 @@ from jax import Array
 
 from pgjax import trees
 from pgjax._xla.machine import on_cpu
-from pgjax.adaptation import initialisation, linear_trial, mixing, quasi_newton, search
+from pgjax.adaptation import count_trial, initialisation, linear_trial, quasi_newton, search
 from pgjax.adaptation.initialisation import Point, Points
-from pgjax.adaptation.landscapes import Landscape
+from pgjax.adaptation.landscapes import POPULATION, Landscape
 from pgjax.adaptation.options import Options
 from pgjax.adaptation.search import Mode
 from pgjax.adaptation.twist_trial import TwistTrial, laplace_modes
+from pgjax.likelihoods.protocol import Likelihood
+from pgjax.likelihoods.truncated import Truncated
 from pgjax.model.diagnosis import SamplingError
 from pgjax.model.parameters import dimension, positions
 from pgjax.model.target import ModelTarget
@@ -39,7 +41,9 @@ from pgjax.samplers import (
     ParticleMarginal,
     Repeat,
     Sampler,
+    TiltedMarginal,
     TransportHamiltonian,
+    TruncatedEnumeration,
     TwistedMarginal,
     TwistedSMC,
     UserUpdate,
@@ -50,15 +54,18 @@ from pgjax.samplers.pooling import first_pooling
 from pgjax.samplers.proposals import effective_count
 from pgjax.samplers.protocol import Start, Tuning, by_chain
 from pgjax.samplers.window import Window
+from pgjax.structure.counted import counted, grid_of
 from pgjax.structure.finite import lattice_of
 from pgjax.structure.linear import (
     LinearPart,
+    flagged,
     has_independent_coordinates,
     linear_part,
     linear_state,
 )
 from pgjax.structure.parts import continuous_part, given, has_both_parts
 from pgjax.twisting.anchor import located, still_anchor
+from pgjax.twisting.tilting import tiltable
 from pgjax.twisting.transport_fit import TransportFit
 
 # Where windows end, as shares of warm-up. A metric needs more rounds, to find unequal scales.
@@ -72,7 +79,7 @@ _SEARCHES = 1 + initialisation.STRATA  # at least: one from the usual start, the
 _MOST_TRIED = 16  # parameters; past this, independent tries are rarely accepted
 _MOST_TRIED_EXACTLY = 30  # on an exact likelihood, whose gradient costs as much as very many tries
 _MOST_TRIED_LINKS, _MOST_SUMMED_LINKS = 100, 256  # the forward algorithm costs as much as these
-_WIDE, _WIDE_AT_A_FIXED_THETA = 8, 5  # coordinates, from which a twist for each θ costs too much
+_WIDE = 8  # coordinates, from which a twist for each θ costs too much
 
 _ROUNDING = 1e-3, 1e-2  # of a Kalman filter's log likelihood, without and with a diffuse start
 _CLIMBS = 13  # searches by gradient; a factor's loadings have a poor mode for each sign
@@ -100,8 +107,20 @@ _COMMON_ELSEWHERE = 0.05  # of the times of plain filters' paths: a second mode 
 _MOST_PARTICLES, _MOST_PARTICLE_STEPS = 1024, 1 << 22  # past them, weights leave the cache
 _FEWEST_MARGINAL, _FIRST_MARGINAL, _MOST_MARGINAL = 32, 128, 8192  # particles
 _LARGEST_JUMP = 8  # in particles, past which a search with the smaller number means little
-_DEAR_FILTER, _DEAREST_FILTER = 20_000, 50_000  # particle steps: fewer tries; minutes for a run
-_PINNED = 0.93  # the correlation of successive draws, from which θ needs some 30 for a new one
+_DEAREST_FILTER = 50_000  # particle steps, with which a run takes minutes
+_FEWEST_TILTED, _FIRST_TILTED = 2, 8  # particles
+_TILTED_VARIANCE = 0.4  # of log Ẑ; below 1, since each try's guide costs as much as some particles
+_LONG_CARRY = 6  # numbers; a twist costs their cube, however few of them are drawn
+_SIZES = 16, 24, 32, 48, 64, 96, 128  # at which to cut a count off; past them a guide is faster
+# Correlations of successive draws: low enough, without and with noisy filters; those are too noisy;
+# θ needs some 30 draws for a new one.
+_INDEPENDENT, _STICKY, _PINNED = (0.4, 0.7), 0.75, 0.93
+_SKEWED = 0.8  # a sign of a curved ridge, whose ends a proposal takes longer to learn
+_FROZEN, _RARELY, _USUALLY = (
+    0.02,
+    0.15,
+    0.4,
+)  # update rates: at any time; at any; at a tenth of them
 _DRAWS_PER_EFFECTIVE, _MOST_REPEATED_WORK = 4, 500_000  # so a default run converges in seconds
 
 Kind = TypeVar("Kind", bound=Sampler)
@@ -120,10 +139,12 @@ class _Verdict(NamedTuple):
 
 
 class Policy:
-    def __init__(self, key: Array, target: ModelTarget, options: Options, length: int) -> None:
+    def __init__(
+        self, key: Array, target: ModelTarget, options: Options, length: int, num_chains: int
+    ) -> None:
         """For a warm-up of this `length`. Raises if the options do not suit `target`."""
         self._key, self._target, self._options, self._length = key, target, options, length
-        layout = target.layout
+        layout, self._num_chains = target.layout, num_chains
         self._given: list[Sampler] = [UserUpdate(options.update)] if options.update else []
         self.users_own = [*self._given, options.sampler]
         drawn = Cycle(self._given).moves(target)
@@ -152,12 +173,13 @@ class Policy:
         self._twists_later = self._can_twist and (self._is_mixed or not self._is_few)
         self._check()
 
-    def begin(self, rng: np.random.Generator, points: Points, num_chains: int) -> Choice:
+    def begin(self, rng: np.random.Generator, points: Points) -> Choice:
         """The first rule that fits. A sampler that the user gave starts where that one would."""
         rules = [self._transported, self._twisted, self._integrated, self._plain]
         if self._options.is_free and (self._length >= _SHORTEST_SEARCHED or self._has_no_noise()):
             rules[:0] = self._independent, self._linear, self._partly_linear, self._linear_state
-        choice = next(c for rule in rules if (c := rule(rng, points, num_chains)))
+            rules[4:4] = self._truncated, self._tilted
+        choice = next(c for rule in rules if (c := rule(rng, points, self._num_chains)))
         if self._options.sampler:
             chains = choice.chains._replace(learnt={})
             return self._choice([self._options.sampler], "you chose it", chains)
@@ -177,6 +199,12 @@ class Policy:
             return None
         (theta, path), learnt = window.chains, {type(s): own for s, own in sampler.leaves(tuning)}
         chains = Start(theta, path, window.z[:, -1], window.draws.std(0) + 1e-6, learnt=learnt)
+        if (cut := _find(sampler, TruncatedEnumeration)) and window.share < 1:
+            z = rng.choice(window.draws, POPULATION)
+            likelihood = Truncated(self._target, learnt[TruncatedEnumeration][0], cut.size)
+            largest = count_trial.reach(rng, likelihood, trees.on_host(theta, 0), z).largest
+            if (size := self._size_for(largest)) and size > cut.size:
+                return Choice(sampler.replaced(cut, replace(cut, size=size)), "", chains)
         if sampler.num_draws > 1 and window.share in (_LAST_REVISION, 1) and self._names:
             return self._covering(sampler, window, chains)
         if window.share > _LAST_REVISION:
@@ -184,8 +212,8 @@ class Policy:
         if not self._is_informed(tuning, window):
             return None
         if marginal := _find(sampler, ParticleMarginal):
-            sticks = window.share >= _SETTLED and window.correlation() > 0.75
-            more = self._marginal(marginal.num_particles * (1 + sticks))
+            sticks = window.share >= _SETTLED and window.correlation() > _STICKY
+            more = self._marginal(marginal.num_particles * (1 + sticks), type(marginal))
             return (
                 None if more == marginal else Choice(sampler.replaced(marginal, more), "", chains)
             )
@@ -216,14 +244,13 @@ class Policy:
         if sampler.num_draws > 1 and self._names:
             tried = window.statistics[-1]
             count, size = effective_count(tried.pooled().weights), tried.z.shape[-1]
-            # A skew may be the start of a curved ridge, whose ends take longer to learn.
-            settled &= window.share >= _LAST_REVISION or not mixing.is_skewed(window)
+            settled &= window.share >= _LAST_REVISION or window.skewness() < _SKEWED
             return settled and count > max(_TUNED * tried.mode.size, 40 * size)
         return (
             window.share <= _LAST_REVISION
             and self._is_informed(tuning, window)
-            and (settled or not mixing.is_skewed(window))
-            and window.correlation() < (0.7 if _find(sampler, ParticleMarginal) else 0.4)
+            and (settled or window.skewness() < _SKEWED)
+            and window.correlation() < _INDEPENDENT[bool(_find(sampler, ParticleMarginal))]
         )
 
     def _check(self) -> None:
@@ -251,19 +278,18 @@ class Policy:
         target, part, names = self._target, linear_part(self._target), self._names
         if not (part and part.is_whole) or (part.has_heavy_tails and part.size == 1):
             return None
-        points = points.without_paths()
-        chains = initialisation.at(points(count), count, 0.2)
         if part.may_be_exact and self._given:  # those moves would find the path impossible
             return None
+        points = points.without_paths()
+        chains = initialisation.at(points(count), count, 0.2)
         diffuse = self._is_diffuse(linear_trial.smoothed(rng, target, chains)[1], at_start=True)
         sampler, modes, note = Kalman(diffuse=bool(diffuse), names=names), [], ""
         is_few = self._is_few if part.has_heavy_tails else self._is_few_if_exact
         # Many parameters under a hierarchical prior form a funnel, which tries do not cover.
         is_few &= self._is_few or not first_pooling(target, names)
         if names and is_few:
-            sampler, modes = self._searched(
-                rng, replace(sampler, num_tries=32), points.far_and_wide(rng)
-            )
+            sampler = replace(sampler, num_tries=32)
+            modes = self._searched(rng, sampler.likelihood(target), points.far_and_wide(rng))
             modes, note = _visited(modes)
             if modes:
                 chains = (
@@ -285,17 +311,16 @@ class Policy:
         if part.has_heavy_tails:
             reason = "the model is linear and Gaussian, given a weight for each observation"
             return self._choice([Hamiltonian(names=names), sampler], reason, chains)
-        if self._batches and is_few:
-            sampler = self._widened(sampler, count)
-            cheap = part.size <= _WIDE and sampler.num_draws == _KALMAN_DRAWS and on_cpu()
-            if cheap and dimension(target, names) > _EASILY_COVERED:
-                sampler = replace(sampler, num_tries=2 * _LANES)
+        sampler = self._widened(sampler) if is_few else sampler
+        cheap = part.size <= _WIDE and sampler.num_draws == _KALMAN_DRAWS and on_cpu()
+        if cheap and dimension(target, names) > _EASILY_COVERED:
+            sampler = replace(sampler, num_tries=2 * _LANES)
         return self._choice([sampler], "the model is linear and Gaussian" + note, chains)
 
     def _partly_linear(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
         """Where the rest bends the means, a narrow state is better left to the search for modes."""
         target, part, names = self._target, linear_part(self._target), self._names
-        if not part or sum(own.sum() for own in part.later) == target.layout.later.size:
+        if not part or flagged(part.later) == target.layout.later.size:
             return None  # a twist moves a first state that is not normal better than sweeps do
         if not (self._is_mixed or part.is_scaled_only or part.size >= _WIDE_LINEAR):
             return None
@@ -355,20 +380,19 @@ class Policy:
         fits = variance < _GUIDED_VARIANCE and flattening > _FLATTENING
         if not (fits or wanted) or (diffuse := self._is_diffuse(rounding)) is None:
             return None
-        sampler = GuidedKalman(diffuse, names=self._names)
-        sampler = self._widened(sampler, count) if self._batches else sampler
+        sampler = self._widened(GuidedKalman(diffuse, names=self._names))
         return self._choice([sampler], "the state is linear and Gaussian" + note, chains)
 
     def _transported(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
-        target, least = self._target, _WIDE if self._names else _WIDE_AT_A_FIXED_THETA
-        wide = (target.layout.later.size or 0) >= least and not self._is_mixed
+        target = self._target
+        wide = (target.layout.later.size or 0) >= _WIDE and not self._is_mixed
         if not (wide and self._can_twist and self._options.is_free):
             return None
-        first, other = points(2)
+        first, other, *_ = starts = points(max(count, 2))
         fit, z = TransportFit(target, first.theta, self._names), first.z[self._moved]
         if (mode := fit.only_mode(z, first.coordinates, other.coordinates)) is None:
             return None
-        chains = initialisation.at([first], count, 0.1)._replace(anchor=still_anchor(mode, first.z))
+        chains = initialisation.at(starts, count, 0.1)._replace(anchor=still_anchor(mode, first.z))
         sampler = TransportHamiltonian(names=self._names)
         with contextlib.suppress(ValueError):  # there is no map
             tuning = sampler.start(self._key, target, chains)
@@ -399,6 +423,57 @@ class Policy:
         choice = self._with_twist(stride, alone, chains, variance=variance)
         return choice._replace(reason=choice.reason + note)
 
+    def _truncated(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
+        target, points = self._target, points.without_paths()
+        if not (self._names and self._is_few_if_exact and counted(target, _SIZES[0])) or lattice_of(
+            target
+        ):
+            return None
+        grid, size = grid_of(target), self._size_for(_SIZES[1])
+        while size:
+            likelihood = Truncated(target, grid, size)
+            modes, note = _visited(self._searched(rng, likelihood, points.far_and_wide(rng)))
+            largest = 2 * size
+            if modes:
+                z = np.array([modes[k % len(modes)].draw(rng) for k in range(POPULATION)])
+                *found, largest = count_trial.reach(rng, likelihood, modes[0].theta, z)
+                if len(found[2]) and (enough := self._size_for(largest)) and enough <= size:
+                    own = trees.on_host(found, np.arange(count) % len(found[2]))
+                    chains = Start(*own, np.linalg.norm(modes[0].factor, axis=1), modes)
+                    sampler = self._widened(TruncatedEnumeration(enough, names=self._names))
+                    return self._choice([sampler], "the state is one small count" + note, chains)
+            size = self._size_for(max(largest, 1.8 * size)) or (
+                size < _SIZES[-1] and self._size_for(100)
+            )
+        return None
+
+    def _tilted(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
+        target, points = self._target, points.without_paths()
+        layout = target.layout
+        carried = sum(leaf.size for leaf in jax.tree.leaves(layout.carry))
+        is_long = layout.memory != 1 and carried >= max(_LONG_CARRY, 3 * layout.gaussian_size)
+        wanted = layout.is_simulator or layout.later.integers or is_long
+        sizes = wanted and self._names and self._is_few_if_exact and tiltable(target)
+        if not (sizes and (sizes.has_counts or is_long)) or lattice_of(target):
+            return None
+        modes = count_trial.relaxed_modes(rng, target, points.far_and_wide(rng), _SEARCHES)
+        modes, note = _visited(modes)
+        if not modes:
+            return None
+        best, likelihood = modes[0], count_trial.tilted_filter(target, modes, _FIRST_TILTED)
+        at_best = replace(likelihood, modes=0 * likelihood.modes)
+        needed = _FIRST_TILTED * Landscape(at_best, best.theta, best.centre).variance(rng, 3)
+        plain = self._marginal(_FIRST_MARGINAL)
+        if needed > _FEWEST_MARGINAL and needed > self._particles_needed(rng, plain, best) / 2:
+            return None
+        chains = initialisation.around(
+            rng, likelihood, modes, initialisation.at(points(1), count, 1)
+        )
+        reason = "the model is nearly linear around its likeliest course" + note
+        return chains and self._choice(
+            [self._marginal(needed / _TILTED_VARIANCE, TiltedMarginal)], reason, chains
+        )
+
     def _integrated(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
         target, options, layout = self._target, self._options, self._target.layout
         lattice = lattice_of(target) if options.is_free else None
@@ -407,7 +482,7 @@ class Policy:
         if lattice and not (self._names and links > _MOST_SUMMED_LINKS):
             tries = 32 * bool(self._names and self._is_few_if_exact and links <= _MOST_TRIED_LINKS)
             sampler = Enumeration(names=self._names, num_tries=tries)
-            sampler = self._widened(sampler, count) if tries and self._batches else sampler
+            sampler = self._widened(sampler) if tries else sampler
             reason = "the states are few enough to be summed out"
         elif (pinned or options.method == "marginal") and self._names and not self._twists_later:
             sampler = self._marginal(_FIRST_MARGINAL)
@@ -416,9 +491,7 @@ class Policy:
             return None
         if sampler.num_tries and self._length >= _SHORTEST_SEARCHED:
             own = points(1, insist=bool(lattice))
-            tuned, modes = self._searched(
-                rng, sampler, points.far_and_wide(rng, insist=bool(lattice))
-            )
+            tuned, modes = self._tuned(rng, sampler, points.far_and_wide(rng, insist=bool(lattice)))
             modes, note = _visited(modes)
             likelihood, chains = sampler.likelihood(target), initialisation.at(own, count, 0.2)
             if modes and (found := initialisation.around(rng, likelihood, modes, chains)):
@@ -462,14 +535,14 @@ class Policy:
 
     def _unpinned(self, rng: np.random.Generator, window: Window, chains: Start) -> Choice | None:
         """A marginal move, for a θ that the path pins, if filters of a bearable size will do."""
-        pinned = window.correlation() > _PINNED or window.update_rate.min() < 0.02
+        pinned = window.correlation() > _PINNED or window.update_rate.min() < _FROZEN
         if not (pinned and self._options.is_free and self._names and self._is_few):
             return None
         sampler, mode = self._marginal(_FIRST_MARGINAL), _mode_of(window, None)
         if self._particles_needed(rng, sampler, mode) * self._target.length > _DEAREST_FILTER:
             return None
         point = Point(mode.theta, None, mode.centre, 5 * chains.scale, None)
-        sampler, modes = self._searched(rng, sampler, iter([point]))
+        sampler, modes = self._tuned(rng, sampler, iter([point]))
         reason = "the path pinned the parameters"
         return self._choice([sampler], reason, chains._replace(modes=modes)) if modes else None
 
@@ -497,23 +570,21 @@ class Policy:
         sweep, twisted = _find(sampler, ConditionalSMC), _find(sampler, TwistedSMC)
         fewest = min(s.num_particles for s in (sweep, twisted and twisted.sweep) if s)
         rate, fixed = window.update_rate / (1 - 1 / fewest), self._options.num_particles
-        if rate.min() > 0.15 and np.quantile(rate, 0.1) > 0.4:
+        if rate.min() > _RARELY and np.quantile(rate, 0.1) > _USUALLY:
             return None
         if sweep:
             most = min(_MOST_PARTICLES, _MOST_PARTICLE_STEPS // self._target.length)
-            size = min(sweep.num_particles * (4 if rate.min() > 0.02 else 8), most)
+            size = min(sweep.num_particles * (4 if rate.min() > _FROZEN else 8), most)
             more = replace(sweep, num_particles=fixed or max(size, sweep.num_particles))
             return None if more == sweep else Choice(sampler.replaced(sweep, more), "", chains)
         assert twisted is not None
-        if twisted.sweep.stride == 1:
-            return self._with_twist(1, False, chains, twisted.sweep.num_particles)
-        return self._with_twist(1, True, chains, 16)
+        return self._with_twist(1, twisted.sweep.stride > 1, chains)
 
     def _repeated(self, sampler: Sampler, window: Window, chains: Start) -> Choice | None:
         """Where cheap iterations mix slowly, a draw takes several."""
         if window.z.shape[1] < 100 or not self._options.is_free or sampler.num_draws > 1:
             return None
-        wanted = mixing.draws_per_effective(window) / _DRAWS_PER_EFFECTIVE
+        wanted = window.draws_per_effective() / _DRAWS_PER_EFFECTIVE
         affordable = _MOST_REPEATED_WORK / work(self._target, sampler)
         count = 2 ** round(np.log2(max(min(wanted, affordable), 1))) if wanted >= 3 else 1
         count = min(count * getattr(sampler, "count", 1), 32)
@@ -544,10 +615,13 @@ class Policy:
     def _elementwise(
         self, rng: np.random.Generator, sampler: ElementwiseHamiltonian, reason: str, chains: Start
     ) -> Choice:
-        """A filter's path is far from the posterior of a wide state, so the anchor replaces it."""
-        first = trees.on_host(chains[:2], 0)
-        anchor = sampler.fitted(self._target, first, chains.z[0, self._moved])[1]
-        chains = chains._replace(path=jax.tree.map(lambda a: np.stack([a] * len(chains.z)), anchor))
+        """A filter's path is far from a wide state's posterior, so its own mode replaces it."""
+        anchors = [
+            sampler.fitted(self._target, trees.on_host(chains[:2], k), z[self._moved])[1]
+            for k, z in enumerate(chains.z[: initialisation.MOST_STARTS])
+        ]
+        turn = np.arange(len(chains.z)) % len(anchors)
+        chains = chains._replace(path=jax.tree.map(lambda *a: np.stack(a)[turn], *anchors))
         if linear_part(self._target):
             chains = linear_trial.smoothed(rng, self._target, chains)[0]
         return self._choice([sampler], reason, chains)
@@ -586,7 +660,7 @@ class Policy:
         return _Verdict(stride, not doubted, modes[:_MOST_PATH_MODES])
 
     def _with_twist(
-        self, stride: int, alone: bool, chains: Start, size: int = 8, *, variance: float = np.inf
+        self, stride: int, alone: bool, chains: Start, *, variance: float = np.inf
     ) -> Choice:
         """`variance` is that of the log weight of a whole path."""
         layout, options, method = self._target.layout, self._options, self._sweep.method
@@ -596,14 +670,14 @@ class Policy:
         if stride >= layout.length or (method == "trace" and layout.is_panel):
             stride = 1
         resampling = options.resampling or "killing"
-        sweep = ConditionalSMC(options.num_particles or size, method, resampling, stride)
+        sweep = ConditionalSMC(options.num_particles or 8, method, resampling, stride)
         tried = 0 < dimension(self._target, self._names) <= _MOST_TRIED
         tries = tried * (32 if layout.gaussian_size <= 3 else 8)
         twisted = TwistedSMC(sweep, names=self._names if tried or alone else (), num_tries=tries)
         several, particles = len(chains.modes) > 1, 2 if variance < _PAIRED_VARIANCE else 4
         filtered = TwistedMarginal(particles, block, sweep, names=self._names)
         if alone and tried and self._batches and variance < _FILTERED_VARIANCE:
-            twisted = self._widened(filtered, len(chains.z))
+            twisted = self._widened(filtered)
         elif several:
             twisted = filtered
         if several:
@@ -617,16 +691,15 @@ class Policy:
         parts[1] = Mix([twisted, Cycle([])])
         return self._choice(parts, "a Gaussian guide alone could miss a tail or a mode", chains)
 
-    def _widened(self, sampler: Kind, num_chains: int) -> Kind:
-        """A batch that is as wide as the device."""
+    def _widened(self, sampler: Kind, lanes: int = _LANES) -> Kind:
+        """If it may make batches: one of so many `lanes` on a CPU, or as wide as the device."""
+        if not self._batches:
+            return sampler
         if on_cpu():
-            return self._batched(sampler, _LANES)
-        room = (
-            _DEVICE_WORK
-            * _LANES
-            // (num_chains * work(self._target, self._batched(sampler, _LANES)))
-        )
-        return self._batched(sampler, int(2 ** np.log2(np.clip(room, _LANES, _MOST_LANES)).round()))
+            return self._batched(sampler, lanes)
+        each = self._num_chains * work(self._target, self._batched(sampler, lanes)) / lanes
+        room = 2 ** round(np.log2(_DEVICE_WORK / each))
+        return self._batched(sampler, int(np.clip(room, lanes, _MOST_LANES)))
 
     def _batched(self, sampler: Kind, lanes: int) -> Kind:
         size = dimension(self._target, self._names)
@@ -636,42 +709,51 @@ class Policy:
             draws = max(draws, _KALMAN_DRAWS)
         return replace(sampler, num_tries=lanes, num_draws=max(draws, 1))  # pyright: ignore[reportArgumentType]
 
-    def _marginal(self, needed: float) -> ParticleMarginal:
+    def _size_for(self, largest: float) -> int | None:
+        """A cut-off that leaves room above the `largest` count so far."""
+        size = next((size for size in _SIZES if size > 1.1 * largest + 1), None)
+        return size if size and counted(self._target, size) else None
+
+    def _marginal(
+        self, needed: float, kind: type[ParticleMarginal] = ParticleMarginal
+    ) -> ParticleMarginal:
         """With about the `needed` particles. Each new number compiles again, so few occur."""
-        length = self._target.length
-        most = max(min(_MOST_MARGINAL, _MOST_PARTICLE_STEPS // 8 // length), _FEWEST_MARGINAL)
-        size = min(2 ** round(np.log2(max(needed, _FEWEST_MARGINAL))), most)
-        size, resampling = self._options.num_particles or size, self._options.resampling
-        tries = 5 if size * length > _DEAR_FILTER else 8
-        sampler = ParticleMarginal(
-            size, resampling or "systematic", names=self._names, num_tries=tries
+        length, is_tilted = self._target.length, kind is TiltedMarginal
+        fewest, lanes = (
+            (_FEWEST_TILTED, _LANES) if is_tilted else (_FEWEST_MARGINAL, _MARGINAL_LANES)
         )
-        return self._batched(sampler, _MARGINAL_LANES) if self._batches else sampler
+        most = max(min(_MOST_MARGINAL, _MOST_PARTICLE_STEPS // 8 // length), _FEWEST_MARGINAL)
+        size = min(2 ** round(np.log2(max(needed, fewest))), most)
+        size, resampling = self._options.num_particles or size, self._options.resampling
+        sampler = kind(size, resampling or "systematic", names=self._names)
+        return self._widened(sampler, lanes)
 
     def _particles_needed(self, rng: np.random.Generator, now: ParticleMarginal, at: Mode) -> float:
         """For a variance of 1 in log Ẑ (Doucet, Pitt, Deligiannidis and Kohn, 2015)."""
-        return now.num_particles * Landscape(
-            now.likelihood(self._target), at.theta, at.centre
-        ).variance(rng)
+        landscape = Landscape(now.likelihood(self._target), at.theta, at.centre)
+        return now.num_particles * landscape.variance(rng)
 
     def _searched(
         self,
         rng: np.random.Generator,
-        sampler: Any,
+        likelihood: Likelihood,
         points: Iterator[Point],
+        factor: Any = None,
+    ) -> list[Mode]:
+        first, noisy = next(points), not likelihood.is_exact
+        each = (
+            Landscape(likelihood, p.theta, p.z, noisy) for p in itertools.chain([first], points)
+        )
+        factor = np.diag(0.2 * first.prior_scale) if factor is None else factor
+        return search.find_modes(rng, each, factor, _SEARCHES)
+
+    def _tuned(
+        self, rng: np.random.Generator, sampler: Any, points: Iterator[Point]
     ) -> tuple[Any, list[Mode]]:
-        """The modes of the posterior, and `sampler` with enough particles for the highest."""
-        first = next(points)
-        starts = ((point.theta, point.z) for point in itertools.chain([first], points))
-        factor = np.diag(0.2 * first.prior_scale)
+        """`sampler` with enough particles for the highest mode of the posterior, and the modes."""
+        factor = None
         while True:
-            noisy, likelihood = (
-                isinstance(sampler, ParticleMarginal),
-                sampler.likelihood(self._target),
-            )
-            modes = search.find_modes(
-                rng, (Landscape(likelihood, *s, noisy) for s in starts), factor, _SEARCHES
-            )
+            modes = self._searched(rng, sampler.likelihood(self._target), points, factor)
             if not (modes and isinstance(sampler, ParticleMarginal)):
                 return sampler, modes
             best, old = modes[0], sampler.num_particles
@@ -679,7 +761,8 @@ class Policy:
             sampler = self._marginal(min(needed, _LARGEST_JUMP * old))
             if needed <= _LARGEST_JUMP * old or sampler.num_particles == old:
                 return sampler, modes
-            starts, factor = [(mode.theta, mode.centre) for mode in modes], 2 * best.factor
+            points = (Point(mode.theta, None, mode.centre, None, None) for mode in modes)
+            factor = 2 * best.factor
 
 
 def _visited(modes: list[Mode]) -> tuple[list[Mode], str]:

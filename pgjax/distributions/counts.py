@@ -89,7 +89,7 @@ def _draw(
     hat: tuple[Array, ...],
     falloff: Callable[[Array], Array],
 ) -> Array:
-    """`growth(k)` is (k + 1)·p(k + 1)/p(k), and `falloff(j)` is log p(mode + j)/p(mode)."""
+    """For `growth`, see `running_totals`. `falloff(j)` is log p(mode + j)/p(mode)."""
     tail, width, centre, height = stored(hat)
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -105,24 +105,46 @@ def _draw(
     offset = lax.while_loop(lambda state: jnp.isnan(state[1]).any(), attempt, start)[1]
 
     def invert(_: tuple[Array, Array]) -> tuple[Array, Array]:
-        return jnp.array(False), _inverted(stored(stream.pairs(0, mean.shape)[0]), growth)
+        # The mass beyond these terms is below the resolution of the uniform.
+        totals = running_totals(growth, 32 if mean.dtype == jnp.float32 else 48)
+        return jnp.array(False), inverted(stored(stream.pairs(0, mean.shape)[0]), totals)
 
     # Unlike a branch, a loop of one pass is skipped under `vmap` if no particle needs it.
     blank = jnp.zeros(mean.shape, int)
-    inverted = lax.while_loop(lambda state: state[0], invert, (small.any(), blank))[1]
-    return jnp.where(small, inverted, mode.astype(int) + offset.astype(int))
+    found = lax.while_loop(lambda state: state[0], invert, (small.any(), blank))[1]
+    return jnp.where(small, found, mode.astype(int) + offset.astype(int))
 
 
-def _inverted(uniform: Array, growth: Callable[[int], Array]) -> Array:
-    """The mass beyond these terms is below the resolution of the uniform."""
+def running_totals(growth: Callable[[int], Array], count: int) -> list[Array]:
+    """Of the first probabilities, over that of zero. `growth(k)` is (k + 1)·p(k + 1)/p(k)."""
+    first = jnp.ones_like(growth(0))
     masses = itertools.accumulate(
-        range(32 if uniform.dtype == jnp.float32 else 48),
-        lambda mass, k: mass * (growth(k) * (1 / (k + 1))),
-        initial=jnp.ones_like(uniform),
+        range(count), lambda m, k: m * (growth(k) * (1 / (k + 1))), initial=first
     )
-    totals = list(itertools.accumulate(masses))
+    return list(itertools.accumulate(masses))
+
+
+def inverted(uniform: Array, totals: list[Array]) -> Array:
     level = uniform * totals[-1]
     return sum((total < level for total in totals[:-1]), jnp.zeros(uniform.shape, int))
+
+
+def log_poisson(count: Array, mean: Array) -> Array:
+    """With nothing large to cancel, and no library call. The mean must not be near zero."""
+    return _log_shape(count, mean, count + 1 - mean) - 0.5 * jnp.log(math.tau * (count + 1))
+
+
+def log_binomial(count: Array, total: Array, success: Array, failure: Array) -> Array:
+    """Likewise, as two Poisson counts given their sum."""
+    rest, means = total - count, (total * success, total * failure)
+    excess = jnp.where(success <= failure, count - means[0], means[1] - rest)
+    shapes = _log_shape(count, means[0], 1 + excess) + _log_shape(rest, means[1], 1 - excess)
+    spread = math.tau * (count + 1) * (rest + 1) / (total + 1)
+    return shapes - _log_shape(total, total, jnp.ones(())) - 0.5 * jnp.log(spread)
+
+
+def _log_shape(count: Array, mean: Array, excess: Array) -> Array:
+    return excess - count * jnp.log1p(excess / mean) - _stirling_error(count)
 
 
 def _falloff(mean: Array, mode: Array) -> Callable[[Array], Array]:

@@ -9,7 +9,7 @@ from jax import Array
 from pgjax._xla.loops import each
 from pgjax.likelihoods.protocol import Likelihood, Weighed, lanes_of
 from pgjax.model.target import ModelTarget
-from pgjax.smc.feynman_kac import Theta
+from pgjax.smc.feynman_kac import Steps, Theta
 from pgjax.smc.gibbs import renew_path
 from pgjax.smc.state import holding
 from pgjax.trees import Tree
@@ -25,20 +25,25 @@ class ParticleFilter(Likelihood):
     static = "num_particles", "resampling"
 
     def weigh(self, key: Array, thetas: Theta, reference: Tree = None) -> Weighed:
-        target, count = self.target, lanes_of(thetas)
-        path = target.blank_path() if reference is None else reference
+        path = self.target.blank_path() if reference is None else reference
 
-        def lane(now: tuple[Array, Theta, Array]) -> Weighed:
-            (key, theta, pinned), slots = now, jnp.zeros(target.length, jnp.int32)
-            state = holding(theta, path, slots, self.num_particles)
-            options = self.resampling, slots > 0, "trace", False, pinned
-            state = renew_path(key, target.at(theta), state, *options)
-            log_likelihood = jnp.where(state.failed_at < 0, state.log_normalizer, -jnp.inf)
-            found = state.path, (state.lineage != 0) | ~pinned, state.failed_at
-            return Weighed(log_likelihood[None], state.failed_at, found)
+        def lane(now: tuple[Theta, tuple[Array, Array]]) -> Weighed:
+            return self.filtered(self.target.at(now[0]), path, *now[1])
 
-        pinned = (jnp.arange(count) == 0) & (reference is not None)
-        return each(lane, (jax.random.split(key, count), thetas, pinned))
+        return each(lane, (thetas, self.lanes(key, thetas, reference)))
+
+    def lanes(self, key: Array, thetas: Theta, reference: Tree) -> tuple[Array, Array]:
+        """The key of each, and whether it is pinned to the reference."""
+        count = lanes_of(thetas)
+        return jax.random.split(key, count), (jnp.arange(count) == 0) & (reference is not None)
+
+    def filtered(self, steps: Steps, path: Tree, key: Array, pinned: Array) -> Weighed:
+        slots = jnp.zeros(self.target.length, jnp.int32)
+        state = holding({}, path, slots, self.num_particles)
+        state = renew_path(key, steps, state, self.resampling, slots > 0, "trace", False, pinned)
+        log_likelihood = jnp.where(state.failed_at < 0, state.log_normalizer, -jnp.inf)
+        found = state.path, (state.lineage != 0) | ~pinned, state.failed_at
+        return Weighed(log_likelihood[None], state.failed_at, found)
 
     def paths(self, key: Array, thetas: Theta, found: Tree) -> tuple[Tree, Array, Array]:
         return found[0], found[1].any(0), found[2].max()

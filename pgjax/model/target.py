@@ -40,6 +40,7 @@ class Phase(NamedTuple):
     step: Step
     proposal: Proposal | None
     stage: Stage
+    as_written: Step  # unlike `step`, not hidden behind what it returns
 
 
 class Visit(NamedTuple):
@@ -58,12 +59,15 @@ class ModelSteps(Steps):
         self._keep_point_masses = target.program.keep_point_masses
         self._head, self.memory = head, target.memory
         self._observe = recursion.observe
-        recursion = simulated(recursion) if layout.is_simulator else recursion
-        self.later = self.first = Phase(recursion.step, recursion.proposal, layout.later)
-        if recursion.first is None:
+        written, recursion = recursion, simulated(recursion) if layout.is_simulator else recursion
+        self.later = Phase(recursion.step, recursion.proposal, layout.later, written.step)
+        self.first = self.later
+        if recursion.first is None or written.first is None:
             self.start = trees.cast(recursion.start, layout.carry)
         else:
-            self.first = Phase(recursion.first, recursion.first_proposal, layout.first)
+            self.first = Phase(
+                recursion.first, recursion.first_proposal, layout.first, written.first
+            )
             # Ones, unlike zeros, are safe in the logarithms and divisions of an unused transition.
             self.start = jax.tree.map(lambda s: jnp.ones(s.shape, s.dtype), layout.carry)
         self.starts, is_first = recursion.starts, jnp.arange(trees.length(recursion.rows)) == 0

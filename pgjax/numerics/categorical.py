@@ -114,9 +114,9 @@ def search(cumulative: Array, uniform: Array) -> Array:
     """
     size = len(cumulative)
     level = uniform * cumulative[-1]
-    if size <= _COMPARISONS or not (on_cpu() or level.ndim):
+    if size <= _COMPARISONS or not (on_cpu() or (level.ndim and size > 2 * _COMPARISONS)):
         return (cumulative.reshape(-1, *(1,) * level.ndim) < level).sum(0, dtype=jnp.int32)
-    stride = 1 << ((size - 1) // (_COMPARISONS if level.ndim else 4)).bit_length()
+    stride = 1 << ((size - 1) // (_COMPARISONS if level.ndim and on_cpu() else 4)).bit_length()
     index = jnp.zeros(level.shape, jnp.int32)
     for end in range(stride, size, stride):
         index += cumulative[end - 1] < level

@@ -173,9 +173,15 @@ def _pilot(hashed: _Hashed, options: Options, num_warmup: int, precision: Any) -
     The devices and hosts are `MCMC`'s to use.
     """
     warmup = Warmup(
-        jax.random.key(0), hashed.target, options, num_warmup, may_end_early=True, alone=True
+        jax.random.key(0),
+        hashed.target,
+        options,
+        num_warmup,
+        _PILOT_CHAINS,
+        may_end_early=True,
+        alone=True,
     )
-    run = warmup.finish(warmup.begin(_PILOT_CHAINS))
+    run = warmup.finish(warmup.begin())
     if precision == jnp.float32 and not single_precision_suffices(hashed.target, run):
         raise ValueError(
             "This model's log density is not accurate in 32-bit floats. Call "

@@ -131,7 +131,7 @@ def sample(
         def warm_up(target: ModelTarget) -> Iterator[Run]:
             bar.reset()
             bar.set_description("warm-up")
-            arguments = key, target, options.reading(target), int(length), given
+            arguments = key, target, options.reading(target), int(length), keep.num_chains, given
             warmup = Warmup(*arguments, may_end_early=num_warmup is None)
             return stages(warmup, keep, saved, bar.update)
 

@@ -48,7 +48,7 @@ def stages(
 
     run = stored = saved and first_hosts(partial(saved.run, target, given))
     if run is None or run.sampler is None:
-        run = settled(behaviour, lambda: partial(warmup.begin, keep.num_chains))
+        run = settled(behaviour, lambda: warmup.begin)
     # In format 1 the tuning is learnt again, and the stored chains then go on with it.
     relearning = stored and stored.sampler is None and stored.warmed_up_at is not None
     report(min(run.iteration, warmup.length))

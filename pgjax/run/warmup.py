@@ -32,6 +32,7 @@ class Warmup:
         target: ModelTarget,
         options: Options,
         length: int,
+        num_chains: int,
         given: Sequence[Tree] = ({},),
         *,
         may_end_early: bool,
@@ -41,12 +42,12 @@ class Warmup:
         self.target, self.length = target, length
         self._may_end_early, self._alone = may_end_early, alone
         self._start_key, self._host_key, self._chain_key = _split(key)
-        self.policy = Policy(self._start_key, target, options, length)
+        self.policy = Policy(self._start_key, target, options, length, num_chains)
         given = [target.layout.checked_parameters(theta, "init") for theta in given]
         self.points = Points(self._start_key, target, given)
 
-    def begin(self, num_chains: int) -> Run:
-        choice = self.policy.begin(self._generator(0), self.points, num_chains)
+    def begin(self) -> Run:
+        choice = self.policy.begin(self._generator(0), self.points)
         return Run(**self._started(choice), warmed_up_at=None if self.length else 0)
 
     def finish(self, run: Run, report: Callable[[int], object] = lambda _: None) -> Run:

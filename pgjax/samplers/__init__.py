@@ -2,6 +2,7 @@
 
 from pgjax.samplers.combinators import Cycle, Mix, Repeat
 from pgjax.samplers.conditional_smc import ConditionalSMC
+from pgjax.samplers.counts import TiltedMarginal, TruncatedEnumeration
 from pgjax.samplers.elementwise_hamiltonian import ElementwiseHamiltonian
 from pgjax.samplers.gibbs import DiscreteGibbs, UserUpdate
 from pgjax.samplers.hamiltonian import Hamiltonian
@@ -27,7 +28,9 @@ __all__ = [
     "ParticleMarginal",
     "Repeat",
     "Sampler",
+    "TiltedMarginal",
     "TransportHamiltonian",
+    "TruncatedEnumeration",
     "TwistedMarginal",
     "TwistedSMC",
     "UserUpdate",

@@ -1,5 +1,6 @@
 """Moves of θ with the path integrated out by a `Likelihood`, which then gives the new path."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -60,10 +61,14 @@ class ParticleMarginal(Marginal):
     def likelihood(self, target: ModelTarget) -> Likelihood:
         return ParticleFilter(target, self.num_particles, self.resampling)
 
+    def tried(self, target: ModelTarget, tuning: Tuning) -> tuple[Any, Tuning]:
+        """A function from the tries to their likelihood, and their proposal."""
+        return lambda _: self.likelihood(target), tuning
+
     def step(
         self, key: Array, target: ModelTarget, tuning: Tuning, chain: Chain
     ) -> tuple[Chain, Info]:
-        new, info = _by_tries(self, key, self.likelihood(target), tuning, chain)
+        new, info = _by_tries(self, key, target, *self.tried(target, tuning), chain)
         before = first_failure(target.at(chain.theta).impossible(chain.path))
         failed_at = jnp.maximum(before, info.failed_at)
         return trees.select(failed_at < 0, new, chain), info._replace(failed_at=failed_at)
@@ -106,7 +111,7 @@ class Exact(Marginal):
         """Unless it `is_whole`, the likelihood is given something that the chain has drawn."""
         target, names = likelihood.target, self.moves(likelihood.target)
         if names and self.num_tries:
-            return _by_tries(self, key, likelihood, tuning, chain, is_whole)
+            return _by_tries(self, key, target, lambda _: likelihood, tuning, chain, is_whole)
         (move_key, path_key), theta, info = jax.random.split(key), chain.theta, Info()
         if names:
             move = partial(parameter_move, move_key, target, theta, names)
@@ -145,13 +150,15 @@ class Enumeration(Exact):
 def _by_tries(
     move: Marginal,
     key: Array,
-    likelihood: Likelihood,
+    target: ModelTarget,
+    likelihood_of: Callable[[Tries], Likelihood],
     tuning: Tuning,
     chain: Chain,
     is_whole: bool = True,
 ) -> tuple[Chain, Info]:
-    target, keys = likelihood.target, jax.random.split(key, 3)
+    keys = jax.random.split(key, 3)
     tries = Tries(keys[0], target, chain.theta, move.moves(target), tuning, move.num_tries)
+    likelihood = likelihood_of(tries)
     terms, _, found = likelihood.weigh(keys[1], tries.thetas, chain.path)
     constant = terms[0].sum() if is_whole else None
     lanes, tried = tries.walk((terms - terms[0]).sum(1), move.num_draws, constant)

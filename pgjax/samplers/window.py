@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpyro.diagnostics import effective_sample_size
 
 from pgjax.model.target import ModelTarget
 from pgjax.trees import AnyArray, Tree
@@ -52,6 +53,17 @@ class Window(NamedTuple):
         return float(
             np.divide(lagged, spread, np.ones_like(spread), where=spread > 0).max(initial=0)
         )
+
+    def draws_per_effective(self) -> float:
+        """For the slowest coordinate of z."""
+        with np.errstate(all="ignore"):
+            ess = effective_sample_size(self.z) if self.z.size else np.nan
+            return float(np.nan_to_num(len(self.draws) / ess, nan=1.0).max())
+
+    def skewness(self) -> float:
+        """The largest in size, of any coordinate of z."""
+        z = self.draws - self.draws.mean(0)
+        return float((np.abs((z**3).mean(0)) / (z.std(0) ** 3 + 1e-300)).max(initial=0))
 
 
 def gathered(before: Tree, new: Tree) -> Tree:

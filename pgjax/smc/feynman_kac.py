@@ -10,7 +10,7 @@ from jax import Array
 
 from pgjax import trees
 from pgjax._xla.fusion import stored
-from pgjax._xla.loops import scan
+from pgjax._xla.loops import Mode, scan
 from pgjax.numerics.noise import Source
 from pgjax.trees import Tree
 
@@ -30,6 +30,7 @@ class Steps(ABC):
     memory: int | None = 1  # how many later steps read a draw; None if all, or if f is unknown
     recall: Callable[[Tree], Tree] | None = None  # the carry from the draw alone, if that suffices
     restarts: Array | None = None  # (T,), whether a draw and all after it ignore the carry
+    mode: Mode = "narrow"  # of the filter's loop, which changes only its speed
 
     @abstractmethod
     def propose(self, carry: Tree, row: Tree, noise: Tree) -> Tree:

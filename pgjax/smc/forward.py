@@ -112,7 +112,7 @@ def run_filter(
     }
     even = Weights(jnp.zeros(size), jnp.ones(size), jnp.arange(1.0, size + 1), jnp.zeros(()))
     start = jnp.int32(0), trees.repeat(steps.start, size), even
-    particles, ancestors, log_weights, log_totals = scan(step, start, rows)[1]
+    particles, ancestors, log_weights, log_totals = scan(step, start, rows, mode=steps.mode)[1]
 
     # Ẑ = Π Σ a[t] / N. A sum that is zero or not finite makes the sweep unavailable, as does a
     # reference outside the good set.

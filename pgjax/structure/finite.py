@@ -47,7 +47,7 @@ def _lattice(layout: Layout, structure: Any, shapes: tuple[Any, ...]) -> Lattice
         return None
     with eval_context():
         given = jax.tree.unflatten(structure, shapes)
-        first, later = (_successor(layout, given, is_first) for is_first in (True, False))
+        first, later = (successor(layout, given, is_first) for is_first in (True, False))
         if first is None or later is None:
             return None
         carry = jax.tree.leaves(layout.carry)
@@ -101,7 +101,7 @@ def with_state(layout: Layout, carry: Tree, state: list[Any]) -> Tree:
     return jax.tree.unflatten(structure, leaves)
 
 
-def _successor(layout: Layout, given: Tree, is_first: bool) -> Callable[..., Any] | None:
+def successor(layout: Layout, given: Tree, is_first: bool) -> Callable[..., Any] | None:
     """From a state and all draws to the next states; None if those depend on anything else."""
 
     def advance(state: list[Any], draw: Tree, given: Tree, carry: Tree, row: Tree) -> list[Any]:

@@ -42,7 +42,11 @@ class LinearPart:
 
     @property
     def size(self) -> int:
-        return sum(int(flags.sum()) for flags in self.carry)
+        return flagged(self.carry)
+
+
+def flagged(flags: Flags) -> int:
+    return sum(int(own.sum()) for own in flags)
 
 
 def by_layout(find: Callable[..., Found]) -> Callable[..., Found]:

@@ -28,7 +28,7 @@ from pgjax.model.target import ModelSteps, ModelTarget, Row, Visit
 from pgjax.numerics.linalg import dot
 from pgjax.numerics.sparse import Sparse
 from pgjax.smc.feynman_kac import Theta
-from pgjax.structure.linear import Flags, LinearPart, by_layout
+from pgjax.structure.linear import Flags, LinearPart, by_layout, flagged
 from pgjax.trees import Tree
 
 # From the observed sites as a function of a vector, and that vector, to what is affine in it.
@@ -99,10 +99,6 @@ def _placed(array: Array, flags: np.ndarray, values: Array) -> Array:
     return jnp.where(flags, values[np.maximum(flags.cumsum() - 1, 0)].reshape(flags.shape), array)
 
 
-def count(flags: Flags) -> int:
-    return sum(int(own.sum()) for own in flags)
-
-
 class LinearSteps:
     """A model at one θ, given the rest of `path`.
 
@@ -128,7 +124,7 @@ class LinearSteps:
         self._is_direct = not self._in_step or (
             layout.markov and not layout.observation_reads_parent
         )
-        self.origin = jnp.zeros(part.size + (0 if self._is_direct else count(part.later)))
+        self.origin = jnp.zeros(part.size + (0 if self._is_direct else flagged(part.later)))
 
     def visit(self, now: Now, is_first: bool, given: Array) -> Visit:
         """The step from s and then ε, which are `given`. A first step takes only ε."""
@@ -179,7 +175,7 @@ class LinearSteps:
             return jnp.zeros(1)
 
         def factors(is_first: bool, now: Now) -> Array:
-            size = count(self._part.first) if is_first else self._step_size
+            size = flagged(self._part.first) if is_first else self._step_size
             return total_log_density(self.visit(now, is_first, jnp.zeros(size)).sites.observed)
 
         first = jax.vmap(partial(factors, True))(trees.take(self.rows, self._firsts))
@@ -200,7 +196,7 @@ class LinearSteps:
             )
 
         def first(now: Now) -> tuple[Array, Array]:
-            return _affine(partial(self.state, now, True), count(self._part.first))
+            return _affine(partial(self.state, now, True), flagged(self._part.first))
 
         following = None
         if self.steps.starts is not None:
@@ -216,7 +212,7 @@ class LinearSteps:
             matrix,
             following,
             tuple(tuple(map(int, np.flatnonzero(row))) for row in design),
-            count(self._part.later),
+            flagged(self._part.later),
         )
 
     def path(self, states: Array, noise: Noise) -> Tree:
@@ -261,7 +257,7 @@ class LinearSteps:
 
     @property
     def _step_size(self) -> int:
-        return self._part.size + count(self._part.later)
+        return self._part.size + flagged(self._part.later)
 
     def _next_rows(self) -> Now:
         """Where a series ends, some row at which a transition is defined."""
@@ -309,7 +305,7 @@ def _patterns(
     target: ModelTarget, part: LinearPart, signal: Signal, keeps_steps: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Where the matrix of a step, and the design, may be nonzero."""
-    theta, size = target.layout.blank_theta(), part.size + count(part.later)
+    theta, size = target.layout.blank_theta(), part.size + flagged(part.later)
 
     def steps(target: ModelTarget, theta: Theta) -> LinearSteps:
         return LinearSteps(target, part, signal, theta, target.blank_path(), keeps_steps)

@@ -19,8 +19,8 @@ from pgjax.distributions.coordinates import gaussian_form
 from pgjax.distributions.degenerate import as_given
 from pgjax.model.target import ModelSteps, Phase, Row
 from pgjax.numerics.logs import finite
-from pgjax.structure.linear import Flags, LinearPart
-from pgjax.structure.linear_system import count, picked, placed
+from pgjax.structure.linear import Flags, LinearPart, flagged
+from pgjax.structure.linear_system import picked, placed
 from pgjax.trees import AnyArray, Tree
 from pgjax.twisting.bijectors import resolved
 
@@ -54,7 +54,7 @@ class Coordinates:
                 strict=True,
             )
         )
-        self.size = count(self._later) if count(self._first) == count(self._later) else 0
+        self.size = flagged(self._later) if flagged(self._first) == flagged(self._later) else 0
 
     def of(self, path: Tree) -> Array:
         def one(row: Row, draw: Tree) -> Array:
