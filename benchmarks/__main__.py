@@ -31,7 +31,7 @@ PARTS = {
         "linear", "--only quarterly --keys 1 --warmup 20 --draws 20", published=(_PUBLISHED, "")
     ),
     "References": Part("references", None, (), ("DATA",)),
-    "Epidemics": Part(
+    "Epidemics and populations": Part(
         "epidemic",
         "--only town --keys 1 --warmup 10 --draws 10",
         ("--keys 1",),

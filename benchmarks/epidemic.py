@@ -1,142 +1,193 @@
-"""The smallest ESS per second on an SIR epidemic, beside a tuned particle marginal sampler.
+"""Epidemics and populations, each beside the best peer found for it.
 
 taskset -c 0 python -m benchmarks.epidemic [--data FOLDER]
 """
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pandas as pd
-import xarray as xr
 from jax import Array, lax
+from jax.scipy import stats
+from numpyro.infer import init_to_value
 
 import pgjax
-from benchmarks.mixing import Draws, disagreement, print_row, run_table, summarise
-from benchmarks.timing import timed
+from benchmarks.cases import Case, compare, drawn
+from benchmarks.mixing import Draws, run_table
+
+# From θ, the compartments, the day and a way to draw binomials: the new ones, and what is reported.
+Day = Callable[[Draws, list[Any], Any, Callable[..., Any]], tuple[list[Any], Any]]
 
 
-class Outbreak(NamedTuple):
-    y: np.ndarray
-    population: int
-    infected: int
-    beta: float  # the priors' medians
-    gamma: float
+def _bootstrap(day: Day, start: list[int], y: np.ndarray, size: int) -> Callable[..., Array]:
+    """The filter of particle marginal Metropolis-Hastings, under Poisson reports."""
 
-    @property
-    def priors(self) -> dict[str, dist.Distribution]:
-        rates = {n: dist.LogNormal(np.log(getattr(self, n)), 0.5) for n in ("beta", "gamma")}
-        return rates | {"rho": dist.Beta(8.0, 2.0)}
-
-
-def simulated(population: int, infected: int, beta: float, gamma: float, days: int) -> Outbreak:
-    rng, s, i, y = np.random.default_rng(0), population - infected, infected, []
-    for _ in range(days):
-        new = rng.binomial(s, -np.expm1(-beta * i / population))
-        s, i = s - new, i + new - rng.binomial(i, -np.expm1(-gamma))
-        y.append(rng.poisson(0.8 * i + 0.1))
-    return Outbreak(np.array(y), population, infected, 1.1 * beta, 1.2 * gamma)
-
-
-def tuned_pmmh(outbreak: Outbreak, pilot: Draws, size: int, count: int) -> Callable[[int], Draws]:
-    """A random walk that is told the posterior's centre and covariance, for free."""
-    y, population, infected, *_ = outbreak
-    z = np.stack([np.log(pilot["beta"]), np.log(pilot["gamma"]), -np.log(1 / pilot["rho"] - 1)])
-    centre, walk = z.mean((1, 2)), 1.3 * np.linalg.cholesky(np.cov(z.reshape(3, -1)))
-
-    def values(z: Array) -> dict[str, Array]:
-        return {"beta": jnp.exp(z[0]), "gamma": jnp.exp(z[1]), "rho": jax.nn.sigmoid(z[2])}
-
-    def height(key: Array, z: Array) -> Array:
-        p = values(z)
-
-        def day(people: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-            move_key, pick_key = jax.random.split(now[0])
-            rates = jnp.stack([p["beta"] * people[1] / population, jnp.full(size, p["gamma"])])
-            flows = jax.random.binomial(move_key, people, -jnp.expm1(-rates))
-            people = people - flows + jnp.stack([0 * flows[0], flows[0]])
-            # The Poisson log probability less its value at a mean of y, so that little cancels.
-            mean = p["rho"] * people[1] + 0.1
-            scores = now[1] * jnp.log(mean / jnp.maximum(now[1], 1)) - (mean - now[1])
+    def log_likelihood(p: Draws, key: Array) -> Array:
+        def step(people: list[Array], now: tuple[Array, ...]) -> tuple[list[Array], Array]:
+            keys, (t, count) = iter(jax.random.split(now[0], 5)), now[1:]
+            people, cases = day(p, people, t, lambda *a: jax.random.binomial(next(keys), *a))
+            # The log probability less its value at a mean of `count`, so that little cancels.
+            mean = p["rho"] * cases + 0.1
+            scores = count * jnp.log(mean / jnp.maximum(count, 1)) - (mean - count)
             totals = jnp.exp(scores - scores.max()).cumsum()
-            points = (jnp.arange(size) + jax.random.uniform(pick_key)) * totals[-1] / size
-            return people[:, jnp.searchsorted(totals, points)], scores.max() + jnp.log(totals[-1])
+            points = (jnp.arange(size) + jax.random.uniform(next(keys))) * totals[-1] / size
+            parents = jnp.searchsorted(totals, points)
+            return [own[parents] for own in people], scores.max() + jnp.log(totals[-1] / size)
 
-        start = jnp.tile(jnp.array([[population - infected], [infected]], float), size)
-        prior = sum(law.log_prob(p[name]) for name, law in outbreak.priors.items())
-        jacobian = z[0] + z[1] + jnp.log(p["rho"] * (1 - p["rho"]))
-        return prior + jacobian + lax.scan(day, start, (jax.random.split(key, len(y)), y))[1].sum()
+        rows = jax.random.split(key, len(y)), np.arange(len(y)), y
+        return lax.scan(step, [jnp.full(size, float(own)) for own in start], rows)[1].sum()
 
-    @jax.jit
-    def chain(key: Array) -> dict[str, Array]:
-        def step(old: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], Array]:
-            walk_key, filter_key, accept_key = jax.random.split(key, 3)
-            z = old[0] + walk @ jax.random.normal(walk_key, (3,))
-            new = z, height(filter_key, z)
-            state = lax.cond(
-                new[1] - old[1] > -jax.random.exponential(accept_key), lambda: new, lambda: old
-            )
-            return state, state[0]
+    return log_likelihood
 
-        start = jnp.asarray(centre, float), jnp.array(-jnp.inf, float)
-        return values(
-            lax.scan(step, start, jax.random.split(key, count + count // 6))[1][-count:].T
+
+def _simulated(day: Day, p: Draws, people: list[int], days: int, seed: int) -> np.ndarray:
+    rng, y = np.random.default_rng(seed), []
+    for t in range(days):
+        people, cases = day(p, people, t, lambda n, chance: rng.binomial(n, float(chance)))
+        y.append(rng.poisson(p["rho"] * cases + 0.1))
+    return np.array(y)
+
+
+def sir(population: int, infected: int, beta: float, gamma: float, y: np.ndarray | int) -> Case:
+    """The ready model, for reports of prevalence or a number of days to simulate."""
+
+    def day(p: Draws, x: list[Any], t: Any, binomial: Callable[..., Any]) -> tuple[list[Any], Any]:
+        new = binomial(x[0], -jnp.expm1(-p["beta"] * x[1] / population))
+        return [x[0] - new, (ill := x[1] + new - binomial(x[1], -jnp.expm1(-p["gamma"])))], ill
+
+    start = [population - infected, infected]
+    if isinstance(y, int):
+        y = _simulated(day, {"beta": beta / 1.1, "gamma": gamma / 1.2, "rho": 0.8}, start, y, 0)
+    prior = {"beta": dist.LogNormal(np.log(beta), 0.5), "gamma": dist.LogNormal(np.log(gamma), 0.5)}
+    model = pgjax.models.sir(population, infected, **prior)
+    return Case(model, y, None, _bootstrap(day, start, y, 100), walk_steps=1)
+
+
+def outbreak(population: int, days: int, seed: int) -> Case:
+    """Onsets in an SEIR model whose immunity wanes and whose transmission has seasons."""
+
+    def day(p: Draws, x: list[Any], t: Any, binomial: Callable[..., Any]) -> tuple[list[Any], Any]:
+        contacts = p["beta"] * (1 + jnp.cos(np.pi * t / 90) / 5)
+        rates = contacts * (x[2] + 0.5) / population, 1 / 3, p["gamma"], 1 / 120
+        pairs = zip([*x, population - sum(x)], rates, strict=True)
+        out = [binomial(people, -jnp.expm1(-rate)) for people, rate in pairs]
+        return [x[k] + out[k - 1] - out[k] for k in range(3)], out[1]
+
+    def transition(p: Draws, x: Draws, t: Array) -> Draws:
+        names = iter(["infections", "onsets", "recoveries", "lapses"])
+        people, onsets = day(
+            p, [x[n] for n in "SEI"], t, lambda *a: numpyro.sample(next(names), dist.Binomial(*a))
         )
+        return dict(zip("SEI", people, strict=True), onsets=onsets)
 
-    def run(seed: int) -> Draws:
-        chains = [chain(key) for key in jax.random.split(jax.random.key(seed), 4)]
-        return {name: np.stack([c[name] for c in chains]) for name in chains[0]}
+    start = [round(0.7 * population), 20, 20]
+    y = _simulated(day, {"beta": 0.36, "gamma": 0.2, "rho": 0.4}, start, days, seed)
+    model = pgjax.StateSpaceModel(
+        {
+            "beta": dist.LogNormal(-1, 0.3),
+            "gamma": dist.LogNormal(-1.6, 0.3),
+            "rho": dist.Beta(4, 6),
+        },
+        lambda p, t: transition(p, dict(zip("SEI", start, strict=True)), t),
+        transition,
+        lambda p, x, t: dist.Poisson(p["rho"] * x["onsets"] + 0.1),
+    )
+    return Case(model, y, None, _bootstrap(day, start, y, 256), walk_steps=0.15)
 
-    return run
 
+def renewal(days: int, seed: int) -> Case:
+    """The ready model, with a delay and weekdays. NUTS has its walk non-centred."""
+    rng, lags = (
+        np.random.default_rng(seed),
+        dist.Gamma(np.array([[4.0], [5.0]]), np.array([[1 / 1.2], [1]])),
+    )
+    weights = np.exp(lags.log_prob(np.arange(1.0, 15)))
+    generation, delay = weights / weights.sum(1, keepdims=True)
+    prior = {
+        "sd": dist.HalfNormal(0.05),
+        "seeded": dist.LogNormal(3, 1),
+        "dispersion": dist.LogNormal(3, 1),
+    }
+    model = pgjax.models.renewal(generation, delay, weekdays=True, **prior)
 
-def compare(name: str, outbreak: Outbreak, keys: int, warmup: int | None, draws: int) -> None:
-    model = pgjax.models.sir(outbreak.population, outbreak.infected, **outbreak.priors)
+    def reports(p: Draws, log_r: Array) -> dist.Distribution:
+        def day(past: Array, r: Array) -> tuple[Array, Array]:
+            return (jnp.append(r * (generation * past).sum(), past[:-1]),) * 2
 
-    def ours(seed: int) -> xr.DataTree:
-        return pgjax.sample(
-            jax.random.key(seed),
-            model,
-            outbreak.y,
-            num_warmup=warmup,
-            num_samples=draws,
-            progress=False,
+        means = lax.scan(day, jnp.full(14, p["seeded"]), jnp.exp(log_r))[1] @ delay
+        return dist.NegativeBinomial2(means * 7 * p["shares"][np.arange(days) % 7], p["dispersion"])
+
+    truth = {"seeded": 30.0, "dispersion": 30.0, "shares": np.array([1.1] * 5 + [0.75] * 2) / 7}
+    log_r = np.cos(np.arange(days) / 20) / 4 + rng.normal(0, 0.01, days).cumsum()
+    y = rng.negative_binomial(30, 30 / (30 + np.asarray(reports(truth, log_r).mean)))
+
+    def non_centred() -> None:
+        p = drawn({name: model.prior[name] for name in (*prior, "shares")})
+        steps = numpyro.sample("shocks", dist.Normal(jnp.zeros(days))) * jnp.append(
+            0.5, jnp.full(days - 1, p["sd"])
         )
+        numpyro.sample("y", reports(p, steps.cumsum()), obs=y)
 
-    def parameters(fit: xr.DataTree) -> Draws:
-        return {name: fit["posterior"][name].values for name in outbreak.priors}
-
-    pilot, first = timed(lambda: ours(0))
-    size, rows = pilot.attrs["num_particles"], []
-    peer = tuned_pmmh(outbreak, parameters(pilot), size, 3 * draws)
-    # The peer needs 64 bits wherever pgjax does.
-    in_its_precision = jax.enable_x64(pilot.attrs["precision"] == "float64")(peer)
-    in_its_precision(0)
-    for seed in range(keys):
-        if seed:
-            ours(seed)  # another key may lead to another plan
-        fit, seconds = timed(lambda seed=seed: ours(seed))
-        theirs, peer_seconds = timed(lambda seed=seed: in_its_precision(seed))
-        own, theirs = summarise(parameters(fit)), summarise(theirs)
-        whole = summarise(parameters(fit) | {"x": fit["states"]["I"].values})
-        rates = theirs.ess.min() / peer_seconds, whole.ess.min() / seconds
-        rows.append((*rates, whole.r_hat, disagreement(own, theirs)))
-    print_row(name, len(outbreak.y), rows, first)
+    calm = init_to_value(values={"shocks": jnp.zeros(days), "sd": 0.02, "seeded": 30.0})
+    return Case(model, y, None, None, non_centred, {"init_strategy": calm})
 
 
-def load(folder: Path | None) -> dict[str, Outbreak]:
+def abundance(sites: int, years: int, seed: int) -> Case:
+    """Dail and Madsen (2011), with three visits a year. The peer stops at 25 animals."""
+    rng, animals = np.random.default_rng(seed), np.zeros((sites, years), int)
+    for t in range(years):
+        animals[:, t] = rng.binomial(animals[:, t - 1], 0.7) + rng.poisson(1.5 if t else 5, sites)
+    y = rng.binomial(animals[..., None], 0.5, (sites, years, 3))
+
+    def transition(p: Draws, x: Array, u: Any) -> Array:
+        survivors = numpyro.sample("survivors", dist.Binomial(x, p["survival"]))
+        return survivors + numpyro.sample("recruits", dist.Poisson(p["recruitment"]))
+
+    prior = {"first": dist.LogNormal(1.5, 1), "recruitment": dist.LogNormal()}
+    model = pgjax.StateSpaceModel(
+        prior | {"survival": dist.Uniform(), "detection": dist.Uniform()},
+        lambda p, u: dist.Poisson(p["first"]),
+        transition,
+        lambda p, x, u: dist.Binomial(x, p["detection"]).expand([3]),
+    )
+
+    def forward(p: Draws, _: Array) -> Array:
+        n = np.arange(26)
+        thinned = [stats.binom.pmf(n, n[:, None], p[name]) for name in ("survival", "detection")]
+        matrix = thinned[0] @ stats.poisson.pmf(n - n[:, None], p["recruitment"])
+
+        def year(law: Array, likelihood: Array) -> tuple[Array, Array]:
+            total = (law := law * likelihood).sum(1)
+            return law / total[:, None] @ matrix, total
+
+        first = jnp.broadcast_to(stats.poisson.pmf(n, p["first"]), (sites, 26))
+        return jnp.log(lax.scan(year, first, thinned[1].T[y.swapaxes(0, 1)].prod(2))[1]).sum()
+
+    return Case(model, y, None, forward, panel=True, walk_steps=1.25)
+
+
+def load(folder: Path | None) -> dict[str, Case]:
     if folder:
         in_bed = pd.read_csv(folder / "boarding_school_flu.csv")["in_bed"].to_numpy()
-        return {"influenza": Outbreak(in_bed, 763, 3, 2.0, 0.5)}
+        return {"influenza": sir(763, 3, 2.0, 0.5, in_bed)}
     return {
-        "town": simulated(5000, 5, 0.9, 0.35, 30),
-        "million": simulated(10**6, 20, 0.45, 0.2, 90),
+        "town": sir(5000, 5, 1.0, 0.42, 30),
+        "million": sir(10**6, 20, 0.5, 0.24, 90),
+        "outbreak-3000": outbreak(3000, 200, 11),
+        "outbreak-100000": outbreak(100_000, 365, 12),
+        "outbreak-2000000": outbreak(2_000_000, 700, 13),
+        "renewal-70": renewal(70, 14),
+        "renewal-365": renewal(365, 15),
+        "abundance-40": abundance(40, 10, 16),
+        "abundance-400": abundance(400, 10, 17),
     }
 
 
 if __name__ == "__main__":
-    run_table(__doc__, "PMMH", load, compare)
+    run_table(__doc__, "peer", load, compare)

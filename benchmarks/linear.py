@@ -1,47 +1,26 @@
 """Linear and partly linear models, beside the best of several peers for each.
 
 taskset -c 0 python -m benchmarks.linear [--data FOLDER]
-
-A peer that integrates the path out draws none, and is scored on the parameters alone.
 """
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 from numpyro.infer import init_to_median, init_to_value
 
 import pgjax
-from benchmarks.mixing import Draws, disagreement, print_row, run_table, summarise
-from benchmarks.nuts import compiled_nuts
-from benchmarks.problems import Problem, simulated_ar1
-from benchmarks.timing import timed
+from benchmarks.cases import Case, Priors, compare, drawn
+from benchmarks.mixing import Draws, run_table
+from benchmarks.problems import simulated_ar1
 
-Priors = dict[str, dist.Distribution]
 _CAREFUL = {"target_accept_prob": 0.9, "init_strategy": init_to_median()}
-
-
-class Case(NamedTuple):
-    """With a `log_likelihood`, the peer is a random walk, which beats NUTS on it severalfold."""
-
-    model: pgjax.StateSpaceModel
-    y: np.ndarray
-    inputs: Any = None
-    log_likelihood: Callable[[Draws], Array] | None = None
-    for_nuts: Callable[[], None] | None = None
-    nuts_options: dict[str, Any] | None = None
-
-
-def _theta(prior: Priors) -> Draws:
-    return {name: numpyro.sample(name, law) for name, law in prior.items()}
 
 
 def _standard(name: str, *shape: int) -> Array:
@@ -86,7 +65,7 @@ def seasonal(y: np.ndarray, period: int) -> Case:
     prior = {"sd": dist.HalfNormal(jnp.array([1.0, 0.1, 0.3])), "noise_sd": dist.HalfNormal(1.0)}
     first = dist.Normal(jnp.zeros(period + 1), jnp.array([5.0, 0.5] + [5.0] * (period - 1)))
 
-    def log_likelihood(p: Draws) -> Array:
+    def log_likelihood(p: Draws, _: Array) -> Array:
         design, shocks = np.eye(period + 1)[[0, 2]].sum(0), jnp.pad(p["sd"], (0, period - 2)) ** 2
         return _kalman(first, _advanced, y, *_each(len(y), design, p["noise_sd"] ** 2, shocks))
 
@@ -100,7 +79,7 @@ def seasonal_counts(y: np.ndarray, covariate: np.ndarray, period: int) -> Case:
     first = dist.Normal(jnp.asarray(centre), jnp.array([0.5, 0.01] + [0.5] * (period - 1)))
 
     def non_centred() -> None:
-        p, start = _theta(prior), first.loc + first.scale * _standard("start", period + 1)
+        p, start = drawn(prior), first.loc + first.scale * _standard("start", period + 1)
         level, slope, season = (p["sd"] * _standard("shocks", len(y) - 1, 3)).T
         slope = start[1] + jnp.cumsum(jnp.append(0, slope[:-1]))
         level = start[0] + jnp.cumsum(jnp.append(0, slope + level))
@@ -129,7 +108,7 @@ def drifting_regression(y: np.ndarray, x: np.ndarray) -> Case:
         lambda p, b, u: dist.Normal(u @ b, p["noise_sd"]),
     )
 
-    def log_likelihood(p: Draws) -> Array:
+    def log_likelihood(p: Draws, _: Array) -> Array:
         return _kalman(first, lambda b: b, y, x, *_each(len(y), p["noise_sd"] ** 2, p["sd"] ** 2))
 
     return Case(model, y, x, log_likelihood)
@@ -152,7 +131,7 @@ def trend_volatility(y: np.ndarray) -> Case:
     )
 
     def integrated() -> None:
-        scales = jnp.tile(_theta(prior)["sd"], (len(y), 1)).at[0].set(1.5)
+        scales = jnp.tile(drawn(prior)["sd"], (len(y), 1)).at[0].set(1.5)
         shocks = scales * _standard("shocks", len(y), 2)
         variances = jnp.exp(lax.scan(lambda h, e: (h + e,) * 2, jnp.zeros(2), shocks)[1])
         by_time = y, jnp.ones((len(y), 1)), variances[:, 1], jnp.roll(variances[:, :1], -1, 0)
@@ -178,7 +157,7 @@ def common_factor(y: np.ndarray) -> Case:
     )
 
     def centred() -> None:
-        p, x = _theta(prior), numpyro.sample("x", dist.Normal(jnp.zeros(len(y))).mask(False))
+        p, x = drawn(prior), numpyro.sample("x", dist.Normal(jnp.zeros(len(y))).mask(False))
         steps = model.transition(p, x[:-1], None).log_prob(x[1:]).sum()
         numpyro.factor("path", model.initial(p, None).log_prob(x[0]) + steps)
         numpyro.sample("y", model.observation(p, x, None), obs=y)
@@ -220,7 +199,7 @@ def volatilities(y: np.ndarray) -> Case:
     )
 
     def non_centred() -> None:
-        p = _theta(prior)
+        p = drawn(prior)
         shocks = (
             (p["sigma"] * _standard("shocks", *y.shape)).at[0].mul(lax.rsqrt(1 - p["phi"] ** 2))
         )
@@ -229,71 +208,6 @@ def volatilities(y: np.ndarray) -> Case:
         numpyro.sample("y", model.observation(p, x, None), obs=y)
 
     return Case(model, y, None, None, non_centred, _CAREFUL)
-
-
-def tuned_walk(case: Case, pilot: Draws, length: int) -> Callable[[int], Callable[[], Draws]]:
-    """Metropolis, which is told the posterior's centre and covariance, and needs no warm-up."""
-    prior: Any = case.model.prior
-    maps = {name: dist.biject_to(law.support) for name, law in prior.items()}
-    free = {name: own.inv(np.concatenate(pilot[name])) for name, own in maps.items()}
-    table = jax.vmap(lambda one: ravel_pytree(one)[0])(free)
-    apart = ravel_pytree({name: draws[0] for name, draws in free.items()})[1]
-    factor = np.linalg.cholesky(2.38**2 / table.shape[1] * np.cov(table.T))
-
-    def theta(z: Array) -> Draws:
-        return {name: maps[name](own) for name, own in apart(z).items()}
-
-    def height(z: Array) -> Array:
-        p, own = theta(z), apart(z)
-        terms = (prior[n].log_prob(p[n]) + maps[n].log_abs_det_jacobian(own[n], p[n]) for n in p)
-        return case.log_likelihood(p) + sum(term.sum() for term in terms)
-
-    def step(old: tuple[Array, Array], noise: tuple[Array, Array]) -> tuple[Any, Array]:
-        new = (z := old[0] + noise[0]), height(z)
-        kept = jax.tree.map(lambda a, b: jnp.where(new[1] - old[1] > -noise[1], a, b), new, old)
-        return kept, kept[0]
-
-    @jax.jit
-    def chain(key: Array) -> Draws:
-        leaps, levels = jax.random.split(key)
-        leaps = jax.random.normal(leaps, (length, len(factor))) @ factor.T
-        noise = leaps, jax.random.exponential(levels, (length,))
-        return jax.vmap(theta)(lax.scan(step, (table.mean(0), -jnp.inf), noise)[1])
-
-    def ready(seed: int) -> Callable[[], Draws]:
-        keys = jax.random.split(jax.random.key(seed), 4)
-        return lambda: jax.tree.map(lambda *each: np.stack(each), *map(chain, keys))
-
-    return ready
-
-
-def compare(name: str, case: Case, keys: int, warmup: int | None, draws: int) -> None:
-    def ours(seed: int) -> Draws:
-        options = {"inputs": case.inputs, "num_warmup": warmup, "num_samples": draws}
-        fit = pgjax.sample(jax.random.key(seed), case.model, case.y, progress=False, **options)
-        times = np.linspace(0, len(case.y) - 1, 10).astype(int)
-        states = [a.values[:, :, times].reshape(4, draws, 10, -1) for a in fit["states"].values()]
-        return {str(n): a.values for n, a in fit["posterior"].items()} | {
-            "x": np.concatenate(states, 3)
-        }
-
-    pilot, first = timed(lambda: ours(0))
-    if case.log_likelihood:
-        peer = tuned_walk(case, pilot, max(draws * 12 // len(pilot["x"][0, 0, 0]), draws // 4))
-    else:
-        problem = Problem(*case[:3], case.for_nuts, case.nuts_options)
-        peer = compiled_nuts(problem, warmup or 500, draws // 2)
-    peer(0)()
-    rows = []
-    for seed in range(keys):
-        if seed:  # another key may lead to another plan
-            ours(seed)
-        (own, seconds), (theirs, peer_seconds) = timed(lambda s=seed: ours(s)), timed(peer(seed))
-        theirs = {n: a for n, a in theirs.items() if n in own}
-        whole, rate = summarise(own), summarise(theirs).ess.min() / peer_seconds
-        shared = (summarise({n: d[n] for n in theirs if n != "x"}) for d in (own, theirs))
-        rows.append((rate, whole.ess.min() / seconds, whole.r_hat, disagreement(*shared)))
-    print_row(name, len(case.y), rows, first)
 
 
 def simulated_returns(length: int, width: int) -> np.ndarray:

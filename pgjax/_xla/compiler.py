@@ -12,6 +12,10 @@ from pgjax._xla import jaxprs
 from pgjax._xla.machine import on_cpu
 from pgjax.trees import Tree
 
+# What `jax.monitoring` calls the stages of compiling, in order.
+COMPILING = tuple(
+    f"/jax/core/compile/{name}_duration" for name in ("jaxpr_to_mlir_module", "backend_compile")
+)
 # These apply to one function at a time, never to the process.
 _CPU_OPTIONS = {
     # The first splits short sums into slow windows, and the second short loops among threads.

@@ -20,7 +20,7 @@ from pgjax.likelihoods.truncated import Truncated
 from pgjax.model.target import ModelTarget
 from pgjax.smc.feynman_kac import Theta
 from pgjax.trees import Tree
-from pgjax.twisting.tilting import expected_course
+from pgjax.twisting.relaxed import expected_course
 
 
 def relaxed_modes(

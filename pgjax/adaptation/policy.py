@@ -65,7 +65,7 @@ from pgjax.structure.linear import (
 )
 from pgjax.structure.parts import continuous_part, given, has_both_parts
 from pgjax.twisting.anchor import located, still_anchor
-from pgjax.twisting.tilting import tiltable
+from pgjax.twisting.tilted import tiltable
 from pgjax.twisting.transport_fit import TransportFit
 
 # Where windows end, as shares of warm-up. A metric needs more rounds, to find unequal scales.
@@ -562,6 +562,9 @@ class Policy:
                 learnt = {TwistedSMC: (trees.on_host(tuning[0], 0), tuning[2])}
                 choice = self._with_twist(old.sweep.stride, True, chains._replace(learnt=learnt))
                 return choice._replace(reason=reason)
+        if isinstance(old, TiltedMarginal) and old.num_particles <= _FIRST_TILTED:  # they are cheap
+            more = self._marginal(4 * old.num_particles, TiltedMarginal)
+            return Choice(sampler.replaced(old, more), "", chains)
         fewer = replace(old, num_draws=max(old.num_draws // 3, 1))  # pyright: ignore[reportArgumentType]
         return Choice(sampler.replaced(old, fewer), "", chains)
 

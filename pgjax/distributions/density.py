@@ -30,6 +30,7 @@ from pgjax.distributions.validity import (
 from pgjax.numerics import linalg
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_STIRLING_FROM = 100.0
 
 
 def log_density(law: Law, value: ArrayLike, present: Array | None = None) -> Array:
@@ -199,10 +200,29 @@ def _geometric(law: Law, value: Array) -> Array:
     return _trials(law, jnp.ones(()), value.astype(float))
 
 
+def _log_rise(start: Array, count: Array | float) -> Array:
+    """log Γ(start + count) / (Γ(start)·start^count), which falls to zero as `start` grows.
+
+    The two log gammas would then leave only their rounding, which a sampler takes for a mode.
+    """
+    is_large = start > _STIRLING_FROM
+    small, large = jnp.where(is_large, 1.0, start), jnp.where(is_large, start, _STIRLING_FROM)
+    series = (large + count - 0.5) * jnp.log1p(count / large) - count
+    series += (1 / (large + count) - 1 / large) / 12 - ((large + count) ** -3 - large**-3) / 360
+    direct = gammaln(small + count) - gammaln(small) - count * jnp.log(small)
+    return jnp.where(is_large, series, direct)
+
+
+def _student_t(law: Law, value: Array) -> Array:
+    half, scale = jnp.asarray(law.df, float) / 2, jnp.asarray(law.scale, float)
+    constant = _log_rise(half, 0.5) - jnp.log(scale) - LOG_ROOT_TWO_PI
+    return constant - (half + 0.5) * jnp.log1p(((value - law.loc) / scale) ** 2 / (2 * half))
+
+
 def _negative_binomial(law: Law, value: Array) -> Array:
     count, stop = value.astype(float), jnp.asarray(law.total_count, float)
     safe = jnp.where(stop == 0, 1.0, stop)
-    ways = gammaln(count + safe) - gammaln(safe) - gammaln(count + 1)
+    ways = count * jnp.log(safe) + _log_rise(safe, count) - gammaln(count + 1)
     return _zero_if(stop == 0, count, ways + _trials(law, count, safe))
 
 
@@ -213,8 +233,13 @@ def _zero_if(certain: Array, count: Array, otherwise: Array) -> Array:
 
 def _gamma_poisson(law: Law, value: Array) -> Array:
     none = (law.concentration == 0) | jnp.isinf(law.rate)
-    safe = (jnp.where(none, 1.0, a) for a in (law.concentration, law.rate))
-    return _zero_if(none, value, dist.GammaPoisson(*safe, validate_args=False).log_prob(value))
+    count, (shape, rate) = (
+        value.astype(float),
+        (jnp.where(none, 1.0, a) for a in (law.concentration, law.rate)),
+    )
+    ways = _log_rise(shape, count) - gammaln(count + 1)
+    rest = count * jnp.log(shape / (1 + rate)) - shape * jnp.log1p(1 / rate)
+    return _zero_if(none, value, ways + rest)
 
 
 def _beta_negative_binomial(law: Law, value: Array) -> Array:
@@ -340,6 +365,7 @@ _EXACT_AT_BOUNDARIES: _Formulas = {
     dist.NegativeBinomial2: _gamma_poisson,
     dist.BetaNegativeBinomial: _beta_negative_binomial,
     dist.BetaBinomial: _beta_binomial,
+    dist.StudentT: _student_t,
     dist.DirichletMultinomial: _dirichlet_multinomial,
     dist.CategoricalProbs: _categorical,
     dist.CategoricalLogits: _categorical,

@@ -13,7 +13,8 @@ from pgjax.likelihoods.protocol import Likelihood, Weighed, lanes_of
 from pgjax.model.target import ModelTarget
 from pgjax.smc.feynman_kac import Theta
 from pgjax.trees import AnyArray, Tree
-from pgjax.twisting.tilting import Course, Relaxed, Tilt, TiltedSteps
+from pgjax.twisting.relaxed import Course, Relaxed, Tilt
+from pgjax.twisting.tilted import TiltedSteps
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

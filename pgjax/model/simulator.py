@@ -170,7 +170,7 @@ def _opaque(step: Step) -> Step:
             weight = jnp.where(inner.valid, total_log_density(inner.observed), -jnp.inf)
             name = WEIGHT if inner.observed else "the simulated step"
             numpyro.factor(name, jnp.asarray(numpyro.sample(name, Outcome(weight))))
-        if not inner.uses_keys and sum(map(len, inner.values)) <= _MOST_VALUES:
+        if inner.draws and not inner.uses_keys and sum(map(len, inner.values)) <= _MOST_VALUES:
             numpyro.sample(VALUES, Outcome(trees.join(inner.values)))
         return results
 

@@ -12,6 +12,7 @@ from numpyro.contrib.control_flow import scan
 from pgjax.checks import check_choice, check_count
 from pgjax.model.state_space import StateSpaceModel
 from pgjax.models._priors import replaced
+from pgjax.models.compartments import euler_multinomial
 from pgjax.smc.feynman_kac import Theta
 
 State = dict[str, Any]
@@ -74,8 +75,8 @@ def _about(rate: float) -> dist.Distribution:
     return dist.LogNormal(jnp.log(rate), 0.5)
 
 
-def _leaving(name: str, people: Array, rate: Array) -> Any:
-    return numpyro.sample(name, dist.BinomialProbs(-jnp.expm1(-rate), people))
+def _leaving(name: str, people: Array, rate: Array) -> Array:
+    return euler_multinomial(people, {name: rate})[name]
 
 
 def _compartments(

@@ -117,11 +117,13 @@ def search(cumulative: Array, uniform: Array) -> Array:
     if size <= _COMPARISONS or not (on_cpu() or (level.ndim and size > 2 * _COMPARISONS)):
         return (cumulative.reshape(-1, *(1,) * level.ndim) < level).sum(0, dtype=jnp.int32)
     stride = 1 << ((size - 1) // (_COMPARISONS if level.ndim and on_cpu() else 4)).bit_length()
-    index = jnp.zeros(level.shape, jnp.int32)
+    # Fused with one another, the look-ups would not be vectorised without AVX-512.
+    apart = stored if level.ndim else lambda array: array
+    index, level = jnp.zeros(level.shape, jnp.int32), apart(level)
     for end in range(stride, size, stride):
         index += cumulative[end - 1] < level
-    index *= stride
+    index = apart(index * stride)
     while stride := stride // 2:
         probe = take(cumulative, jnp.minimum(index + (stride - 1), size - 1))
-        index = jnp.where(probe < level, index + stride, index)
+        index = apart(jnp.where(probe < level, index + stride, index))
     return index

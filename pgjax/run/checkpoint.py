@@ -19,6 +19,7 @@ import numpy as np
 
 from pgjax import trees
 from pgjax.adaptation.recall import recalling
+from pgjax.model.simulator import VALUES
 from pgjax.model.target import ModelTarget
 from pgjax.run import archive
 from pgjax.run.chunks import Run
@@ -78,7 +79,11 @@ class Checkpoint:
         state, self._given = self._state, given
         if state.get("precision") != _precision():
             return None
-        if state["shapes"] != _shapes(target):
+        # Format 1 did not keep the values that a simulator drew.
+        shapes = {
+            n: s for n, s in _shapes(target).items() if VALUES not in n or n in state["shapes"]
+        }
+        if state["shapes"] != shapes:
             raise self._refusal("was made with another model: its parameters or states differ")
         run = decoded_run(state["run"], target, given)
         terms = _fingerprint(target, run)

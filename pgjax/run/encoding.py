@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import jax
+import numpy as np
 
 from pgjax.model.target import ModelTarget
 from pgjax.run.chunks import Run
@@ -55,9 +56,14 @@ def encoded_run(run: Run, given: list[Any]) -> dict[str, Any]:
 
 
 def decoded_run(stored: dict[str, Any], target: ModelTarget, given: list[Any]) -> Run:
-    """In format 1 the sampler and its tuning have another form, and are left as None."""
+    """In format 1 the sampler and its tuning have another form, and are left as None.
+
+    It lacks the values that a simulator drew, which come last in a path and are left as zeros.
+    """
     fields, chains = decoded(stored, given), stored["chains"]
-    path = jax.tree.structure(target.layout.draw).unflatten(chains["path"])
+    (shapes, structure), leaves = jax.tree.flatten(target.layout.draw), chains["path"]
+    blank = [np.zeros(leaves[0].shape[:2] + s.shape, s.dtype) for s in shapes[len(leaves) :]]
+    path = structure.unflatten(leaves + blank)
     fields["chains"] = Chain(chains["theta"], path)
     return Run._make(fields.get(name) for name in Run._fields)
 

@@ -1,13 +1,16 @@
 """Particle Gibbs as a kernel for NumPyro's `MCMC`, over the same iteration as `sample`."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from numpyro.diagnostics import gelman_rubin
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
@@ -22,8 +25,9 @@ from pgjax.distributions.validity import Law
 from pgjax.model.scan_model import scan_target
 from pgjax.model.state_space import StateSpaceModel
 from pgjax.model.target import ModelTarget
-from pgjax.run.chunks import Run
+from pgjax.run.chunks import Run, advance
 from pgjax.run.group import iterate
+from pgjax.run.health import MixingWarning
 from pgjax.run.precision import single_precision_suffices
 from pgjax.run.problem import once, pose
 from pgjax.run.warmup import Warmup
@@ -32,6 +36,7 @@ from pgjax.smc.feynman_kac import Theta, Update
 from pgjax.structure.noiseless import as_it_is, reducer
 
 _PILOT_CHAINS = 4
+_COMPARED, _APART = 100, 2.0  # iterations of the pilots, and an R-hat that slow mixing seldom gives
 _SEPARATING = 25  # iterations that part chains with nearly independent draws from a common start
 
 
@@ -187,6 +192,16 @@ def _pilot(hashed: _Hashed, options: Options, num_warmup: int, precision: Any) -
             "This model's log density is not accurate in 32-bit floats. Call "
             "jax.config.update('jax_enable_x64', True) first."
         )
+    if by_chain(run.tuning) and num_warmup >= _COMPARED:
+        # Such chains cannot jump between modes, and those of `MCMC` may all come from one pilot.
+        chunks = advance(jax.random.key(1), hashed.target, run, _COMPARED, adapt=True, alone=True)
+        z = np.concatenate([chunk.seen[0] for _, chunk in chunks], axis=1)
+        if z.size and np.any(gelman_rubin(z) > _APART):
+            message = (
+                "Pilot chains from different starts disagree, so the posterior may have several "
+                "modes, of which these chains may show only one. Compare with pgjax.sample."
+            )
+            warnings.warn(message, MixingWarning, stacklevel=2)
     return run
 
 

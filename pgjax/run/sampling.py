@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import xarray as xr
 from jax import Array
-from tqdm.auto import tqdm
 
 from pgjax import trees
 from pgjax._xla.fingerprints import double_precision
@@ -24,6 +23,7 @@ from pgjax.run.group import Chunk
 from pgjax.run.health import MixingWarning
 from pgjax.run.precision import warmed_up
 from pgjax.run.problem import Model, Problem, pose
+from pgjax.run.progress import shown
 from pgjax.run.result import as_tree
 from pgjax.run.stages import stages
 from pgjax.run.starts import starting_values
@@ -106,38 +106,40 @@ def sample(
     check_count("thinning", thinning, 1)
     check_count("num_samples", num_samples, thinning)
     counts = map(int, (num_chains, num_samples // thinning, thinning, path_spacing(keep_paths)))
-    keep, problem = Keep(*counts), pose(model, y, inputs, panel)
-    progress = progress and jax.process_index() == 0
-    with double_precision() if (double := problem.needs_double) else contextlib.nullcontext():
-        first = problem.build()
-        check_room(first, problem.labels, keep, 8 if jax.config.read("jax_enable_x64") else 4)
-        check_particles(first, options.num_particles or _FEWEST_PARTICLES, keep.num_chains)
-        given = starting_values(init, first.layout, num_chains)
-    if int(length) + int(num_samples) > _MOST_ITERATIONS:
-        raise ValueError(
-            f"num_warmup and num_samples pass the limit of {_MOST_ITERATIONS:,} iterations in all. "
-            "Lower them, or run more chains."
-        )
-    saved = None
-    if checkpoint is not None:
-        saved = Checkpoint(checkpoint, _identity(key, problem, options, keep, num_warmup, given))
-
+    keep, progress = Keep(*counts), progress and jax.process_index() == 0
     with (
-        saved.opened() if saved else contextlib.nullcontext(),
-        tqdm(total=length, disable=not progress) as bar,
+        shown(progress, int(length), keep.num_draws * keep.thinning) as bar,
+        contextlib.ExitStack() as held,
     ):
-        double |= saved is not None and saved.is_double
+        problem = pose(model, y, inputs, panel)
+        with double_precision() if (double := problem.needs_double) else contextlib.nullcontext():
+            first = problem.build()
+            check_room(first, problem.labels, keep, 8 if jax.config.read("jax_enable_x64") else 4)
+            check_particles(first, options.num_particles or _FEWEST_PARTICLES, keep.num_chains)
+            given = starting_values(init, first.layout, num_chains)
+        if int(length) + int(num_samples) > _MOST_ITERATIONS:
+            raise ValueError(
+                f"num_warmup and num_samples pass the limit of {_MOST_ITERATIONS:,} iterations in "
+                "all. Lower them, or run more chains."
+            )
+        saved = None
+        if checkpoint is not None:
+            saved = Checkpoint(
+                checkpoint, _identity(key, problem, options, keep, num_warmup, given)
+            )
+            held.enter_context(saved.opened())
+            double |= saved.is_double
 
         def warm_up(target: ModelTarget) -> Iterator[Run]:
-            bar.reset()
-            bar.set_description("warm-up")
+            bar.search()
             arguments = key, target, options.reading(target), int(length), keep.num_chains, given
             warmup = Warmup(*arguments, may_end_early=num_warmup is None)
-            return stages(warmup, keep, saved, bar.update)
+            for run in stages(warmup, keep, saved, bar.update):
+                bar.remedy = run.sampler.describe(target).get("shortcut", "")
+                yield run
 
         with warmed_up(problem.build, warm_up, double) as (target, run):
-            bar.reset(total=keep.num_draws * keep.thinning)
-            bar.set_description("sampling")
+            bar.sample()
             store = Store(keep, Tally(run))
             failure = _draw(chain_key(key), target, store, saved, bar.update)
             fit = as_tree(store, problem, target)

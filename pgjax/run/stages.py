@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from pgjax.model.simulator import VALUES
 from pgjax.run.checkpoint import Checkpoint, digest
 from pgjax.run.chunks import Run
 from pgjax.run.encoding import decoded_run, encoded_run
@@ -58,4 +59,5 @@ def stages(
             yield run
         run = settled(partial(jax.tree.leaves, run.chains), partial(warmup.window, run, report))
     check_particles(target, run.sampler.width(target), keep.num_chains)
-    yield Run._make(run[:3] + stored[3:]) if stored and relearning else run
+    new = 3 + (VALUES in target.layout.later.slots)  # chains that lack those cannot go on
+    yield Run._make(run[:new] + stored[new:]) if stored and relearning else run

@@ -19,7 +19,8 @@ from pgjax.samplers.multiple_try import Tries, moved
 from pgjax.samplers.protocol import Batch, Chain, Info, Start, Tuning
 from pgjax.samplers.window import Window
 from pgjax.structure.counted import counted, grid_of
-from pgjax.twisting.tilting import Course, expected_course, tiltable
+from pgjax.twisting.relaxed import Course, expected_course
+from pgjax.twisting.tilted import tiltable
 
 
 @dataclass(frozen=True)
@@ -50,19 +51,22 @@ class TiltedMarginal(ParticleMarginal):
         return tuning[0], super().adapt(tuning[1], window)
 
     def width(self, target: ModelTarget) -> int:
-        return self.cost(target)
+        """A try's guide is as large as a particle for each number in the gap."""
+        return self.num_tries * (self.num_particles + (tiltable(target) or [0])[0])
 
     def moves(self, target: ModelTarget) -> tuple[str, ...]:
         if not tiltable(target):
             raise ValueError(
-                "TiltedMarginal needs counts that are drawn with numpyro.sample and could as well "
-                "be real numbers, and observations that have a mean. Use ParticleMarginal."
+                "TiltedMarginal needs a step that draws with numpyro.sample and also runs on "
+                "real-valued counts, and observations that have a mean. Use ParticleMarginal."
             )
         return super().moves(target)
 
     def describe(self, target: ModelTarget) -> dict[str, Any]:
         described = super().describe(target)
-        return described | {"words": described["words"] + " that are guided", "guide": 1}
+        words = f"particle marginal Metropolis-Hastings with {self.num_particles} guided particles"
+        shortcut = "Fewer compartments, or fewer sub-steps, would make each filter cheaper. "
+        return described | {"words": words, "shortcut": shortcut, "guide": 1}
 
 
 @dataclass(frozen=True)

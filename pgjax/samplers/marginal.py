@@ -91,6 +91,8 @@ class ParticleMarginal(Marginal):
         return {
             "words": f"particle marginal Metropolis-Hastings with {self.num_particles} particles",
             "remedy": "The filters are too noisy to free them: raise num_particles, or",
+            "shortcut": "Its filters need fewer particles if the state is drawn with "
+            "numpyro.sample and can be guided, or if the observations are overdispersed. ",
             "moves": "marginal_tries",
             "method": "marginal",
             "num_particles": self.num_particles,

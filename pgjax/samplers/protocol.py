@@ -97,7 +97,8 @@ class Sampler(ABC):
         return tuple(target.layout.parameters)
 
     def describe(self, target: ModelTarget) -> dict[str, Any]:
-        """`words` for a sentence, a `remedy` for slow mixing, and any of a fit's attributes."""
+        """`words` for a sentence, a `remedy` for slow mixing, a `shortcut` for a long run, and any
+        of a fit's attributes."""
         return {"words": type(self).__name__}
 
     def leaves(self, tuning: Tuning = None) -> Iterator[tuple["Sampler", Tuning]]:

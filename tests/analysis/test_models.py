@@ -3,12 +3,14 @@
 import jax
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy import stats
 from statsmodels.tsa.regime_switching.markov_autoregression import MarkovAutoregression
 
 import pgjax
 from pgjax import models
+from pgjax.model.sites import Sites
 
 RNG = np.random.default_rng(0)
 X, Y, SLOPE = RNG.normal(size=(3, 12))
@@ -87,3 +89,39 @@ def test_the_default_prior_of_the_persistence_is_a_stretched_beta():
     assert prior == pytest.approx(stats.beta.logpdf(0.8, 20, 1.5, -1, 2), abs=1e-3)
     with pytest.raises(TypeError, match=r"'rho'.*mu"):
         models.stochastic_volatility(rho=dist.Uniform(-1, 1))
+
+
+@pytest.mark.parametrize("inputs", [None, 0.1 * SLOPE])
+def test_renewal(inputs):
+    theta = {"sd": 0.2, "seeded": 20.0, "dispersion": 8.0, "shares": np.arange(1, 8) / 28}
+    model = models.renewal([1, 3], pd.Series([0, 2, 1, 1]), weekdays=True, rho=0.5, **theta)
+    log_r, infections, y = 0.1 * X, [20.0] * 4, RNG.poisson(10, 12)
+    for r in np.exp(log_r + (0 if inputs is None else inputs)):
+        infections.append(r * (0.25 * infections[-1] + 0.75 * infections[-2]))
+    mean = 0.5 * np.convolve(infections[1:], [0, 0.5, 0.25, 0.25], "valid")
+    reports = stats.nbinom.logpmf(y, 8, 8 / (8 + mean * (np.arange(12) % 7 + 1) / 4))
+    walk = normal(log_r[0], 0, 0.5), normal(np.diff(log_r), 0, 0.2)
+    assert_density(model, [*walk, reports], y, {"log_r": log_r}, inputs)
+
+
+@pytest.mark.parametrize("weights", [[], [0, 0], [1, -1], [[1.0]], [np.nan], 3])
+def test_renewal_refuses_what_is_no_list_of_weights(weights):
+    with pytest.raises(ValueError, match="generation must be a list of weights"):
+        models.renewal(weights)
+
+
+@pytest.mark.parametrize(
+    "rates", [(0.3, 1.1, 0.2), (0.0, 2.0, 0.0), (0.0, 0.0, 0.0), (900.0, 300.0, 0.0)]
+)
+def test_competing_exits_are_multinomial(rates):
+    def exits():
+        return models.euler_multinomial(4, dict(zip("abc", rates, strict=True)), dt=0.5)
+
+    stay = np.exp(-0.5 * sum(rates))
+    law = stats.multinomial(4, [*((1 - stay) * np.array(rates) / (sum(rates) or 1)), stay])
+    for counts in np.ndindex(5, 5, 5):
+        if sum(counts) <= 4:
+            sites = Sites(lambda name, _, counts=counts: np.int32(counts["abc".index(name)]))
+            sites.run(exits)
+            right = law.pmf([*counts, 4 - sum(counts)])
+            assert np.exp(sites.log_density()) == pytest.approx(right, abs=1e-5)

@@ -309,3 +309,27 @@ def test_large_counts_are_scored_accurately_in_32_bits():
     rates = (counts + np.array([0.0, 0.5, 3.0]) * np.sqrt(counts)).astype(np.float32)
     found = jax.jit(lambda rates: log_density(LargePoisson(rates), counts))(rates)
     np.testing.assert_allclose(found, stats.poisson.logpmf(counts, rates.astype(float)), atol=3e-3)
+
+
+@pytest.mark.parametrize("size", [1e7, 1e12, 1e18, 1e30])
+def test_a_law_with_a_huge_shape_is_its_limit(size, dtype):
+    """A far try would otherwise find a mode in the rounding."""
+    counts, poisson = np.arange(0, 40, 3), stats.poisson(9.0).logpmf
+    pairs = [
+        (dist.NegativeBinomial2(9.0, size), poisson),
+        (dist.NegativeBinomialLogits(size, np.log(9 / size)), poisson),
+        (dist.StudentT(size, 20.0, 6.0), stats.norm(20, 6).logpdf),
+        (dist.BetaBinomial(0.3 * size, 0.7 * size, 40), stats.binom(40, 0.3).logpmf),
+    ]
+    for law, limit in pairs:
+        np.testing.assert_allclose(log_density(law, counts), limit(counts), atol=2e-3)
+
+
+@pytest.mark.parametrize("shape", [0.01, 3.0, 99.0, 101.0, 5000.0])
+def test_those_laws_on_both_sides_of_the_series(shape, dtype):
+    counts, tolerance = np.arange(0, 400, 7), 3e3 * np.finfo(dtype).eps + 1e-10
+    law = stats.nbinom(shape, shape / (shape + 30)).logpmf(counts)
+    found = log_density(dist.NegativeBinomial2(30.0, shape), counts)
+    np.testing.assert_allclose(found, law, tolerance, tolerance)
+    found = log_density(dist.StudentT(2 * shape, 100.0, 50.0), counts)
+    np.testing.assert_allclose(found, stats.t(2 * shape, 100, 50).logpdf(counts), 0, tolerance)

@@ -41,6 +41,21 @@ def regimes(size=1, level=False):
     )
 
 
+def with_sub_steps():
+    """`drift` is the log of the transmission rate."""
+    sir = pgjax.models.sir(30, 3, steps=2, beta=1.0, gamma=0.3, rho=0.9)
+
+    def rates(p):
+        return p | {"beta": jnp.exp(p["drift"][0] - 1)}
+
+    return pgjax.StateSpaceModel(
+        sir.prior | {"drift": dist.Normal(jnp.zeros(1))},
+        lambda p, u: sir.initial(rates(p), u),
+        lambda p, x, u: sir.transition(rates(p), x, u),
+        lambda p, x, u: dist.Normal(x["I"] / 3),
+    )
+
+
 def exact_drift(key, theta, path, y):
     return {"drift": dist.Normal((path[-1:] - path[0]) / len(path), len(path) ** -0.5).sample(key)}
 
@@ -65,6 +80,7 @@ CALLS = {
     "enumeration": (regimes, {}),
     "enumeration_hamiltonian": (lambda: regimes(17), {}),
     "marginal": (walk, {"method": "marginal"}),
+    "sub_steps": (with_sub_steps, {}),
     "joint": (lambda: walk(width=8), {}),
 }
 

@@ -1,9 +1,7 @@
-"""A guide for counts: each flow is drawn from its own family, tilted towards the data.
+"""A model whose counts are real numbers, and the backward pass over its linearisation.
 
-With flows taken as real numbers that have their own means and variances, the model is linear and
-Gaussian near an anchor. A backward pass over that gives the tilts and a look-ahead, at the cost of
-one rank-one update for each flow (compare Golightly and Sherlock, 2019). The weights are exact, so
-a poor anchor costs only speed.
+With each flow given its own mean and variance, the model is linear and Gaussian near a course. The
+pass integrates one flow at a time, by a rank-one update, so sub-steps cost only their number.
 """
 
 from collections.abc import Callable
@@ -12,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pgjax import trees
@@ -19,18 +18,14 @@ from pgjax._xla.algebra import simplified
 from pgjax._xla.compiler import compiled
 from pgjax._xla.fusion import stored
 from pgjax._xla.loops import scan
-from pgjax.distributions import tilts
 from pgjax.distributions.density import LOG_ROOT_TWO_PI
-from pgjax.distributions.validity import core, is_discrete
+from pgjax.distributions.validity import is_discrete
 from pgjax.model.simulator import VALUES, Running, Steering, idle_key
-from pgjax.model.sites import Site, StepSites, total_log_density, unmasked
+from pgjax.model.sites import Site, StepSites, unmasked
 from pgjax.model.target import ModelSteps, ModelTarget, Phase, Row
-from pgjax.numerics.logs import add_logs, finite
-from pgjax.numerics.noise import Source
-from pgjax.smc.feynman_kac import Steps
-from pgjax.structure.linear import by_layout
+from pgjax.numerics.logs import finite
 from pgjax.trees import AnyArray, Tree
-from pgjax.twisting.steering import How, Pulls, replayed, shifted, steered
+from pgjax.twisting.steering import How, Pulls, shifted, steered
 
 _FARTHEST = 500.0  # a larger look-ahead would not cancel along a path, by rounding
 _WRITTEN_OUT = 6  # numbers in a step
@@ -47,9 +42,10 @@ class Tilt(NamedTuple):
     """One time's guide. The gap starts at `offset + drift·(old state - parent)`.
 
     With δ the new state less `centre`, the log likelihood of all later observations is
-    `slope·δ - δ·curvature·δ/2`, up to a constant.
+    `slope·δ - δ·curvature·δ/2`, up to a constant. Where `in_logs`, a state is its logarithm.
     """
 
+    in_logs: Array
     parent: Array
     offset: Array
     drift: Array
@@ -65,7 +61,7 @@ class Relaxed:
     def __init__(self, steps: ModelSteps) -> None:
         self.steps, layout = steps, steps.layout
         self._leaves = sorted(layout.random_leaves + layout.integer_leaves)
-        self._step = 0.5 if layout.is_simulator or layout.later.integers else 1e-6
+        self._has_counts = bool(layout.is_simulator or layout.later.integers)
         self.width = max(self.size(steps.first), self.size(steps.later))
         self.start = self.with_state(steps.start, self.state(steps.start))
 
@@ -118,12 +114,13 @@ class Relaxed:
 
         def absorb(future: Tree, now: Tree) -> tuple[Tree, Tilt]:
             row, carry, (state, surprises) = now
-            parent = self.state(carry)
+            parent, state = _warped(in_logs, self.state(carry)), _warped(in_logs, state)
 
             def end(phase: Phase, parent: Array, surprises: Array) -> tuple[Array, Tree]:
-                old = self.with_state(carry, parent)
+                old = self.with_state(carry, jnp.where(in_logs, jnp.exp(in_logs * parent), parent))
                 running, new, observed = self.run(phase, old, row, shifted(surprises))
-                (means, *seen), new = _quadratics(observed, self._step), self.state(new)
+                means, *seen = _quadratics(observed, self._has_counts)
+                new = _warped(in_logs, self.state(new))
                 variances = trees.join(running.records, self.width)
                 return jnp.append(new, means), (new, variances, *seen)
 
@@ -141,11 +138,29 @@ class Relaxed:
             slope = _applied(drift.T, stored(slope - _applied(curvature, offset)))
             before = slope, _product(drift.T, stored(_product(curvature, drift)))
             before = trees.select(row.is_first, (0.0, 0.0), tuple(map(finite, before)))
-            return before, Tilt(parent, offset, drift, pulls, state, *future)
+            return before, Tilt(in_logs, parent, offset, drift, pulls, state, *future)
 
         size, rows = course.state.shape[1], (self.steps.rows, self.parents(course), course)
-        nothing = jnp.zeros(size), jnp.zeros((size, size))
+        nothing, in_logs = (jnp.zeros(size), jnp.zeros((size, size))), self._in_logs(course)
         return scan(absorb, nothing, rows, reverse=True, mode="wide")[1]
+
+    def _in_logs(self, course: Course) -> Array:
+        """Positive numbers that are computed from draws grow by factors, unless they are counts."""
+        leaves, drawn = jax.tree.leaves(self.start), self.steps.layout.later.carried
+        computed = [
+            np.full(leaves[i].size, i not in drawn and not self._has_counts) for i in self._leaves
+        ]
+        flags = np.concatenate([np.zeros(0, bool), *computed])
+        return (course.state > 0).all(0) & flags if flags.any() else jnp.asarray(flags)
+
+    def log_ahead(self, carry: Tree, tilt: Tilt) -> Array:
+        change = self._change(carry, tilt, tilt.centre)
+        ahead = (change * (tilt.slope - stored(_applied(tilt.curvature, change)) / 2)).sum()
+        return jnp.clip(finite(ahead), -_FARTHEST, _FARTHEST)
+
+    def _change(self, carry: Tree, tilt: Tilt, origin: Array) -> Array:
+        state = self.state(carry)
+        return stored((state if self._has_counts else _warped(tilt.in_logs, state)) - origin)
 
     def followed(self, guide: Tilt | None) -> tuple[Course, Array]:
         """The course of the tilted means, and the terms of Laplace's log p(y | θ) along it.
@@ -180,8 +195,12 @@ class Relaxed:
         return Course(*(jnp.zeros((self.steps.layout.length, size)) for size in sizes))
 
     def steering(self, carry: Tree, tilt: Tilt, how: How, given: Array | None = None) -> Steering:
-        gap = tilt.offset + stored(_applied(tilt.drift, stored(self.state(carry) - tilt.parent)))
+        gap = tilt.offset + stored(_applied(tilt.drift, self._change(carry, tilt, tilt.parent)))
         return steered(tilt.pulls, gap, how, given)
+
+
+def _warped(in_logs: Array, state: Array) -> Array:
+    return jnp.where(in_logs, jnp.log(jnp.maximum(state, jnp.finfo(state.dtype).tiny)), state)
 
 
 def _applied(matrix: Array, vector: Array) -> Array:
@@ -222,22 +241,26 @@ def _moments(site: Site) -> tuple[Array, Array, Array] | None:
     return moments[0], moments[1], mask if site.present is None else mask & site.present
 
 
-def _quadratics(observed: list[Site], step: float) -> tuple[Array, Array, Array]:
-    """The mean of each observed number, and the slope and curvature of its log density in that.
-
-    For a count they are those of one that is larger by a `step`, so that they serve that far.
-    """
+def _quadratics(observed: list[Site], has_counts: bool) -> list[Array]:
+    """The mean of each observed number, and the slope and curvature of its log density in that."""
     parts = []
     for site in observed:
-        if moments := _moments(site):
-            (mean, variance, seen), growth = moments, 1.0
-            if is_discrete(unmasked(site.law)[0]):
-                size = jnp.abs(mean) + step
-                variance = jnp.maximum(finite(variance / mean, 1.0), 0.1) * size
-                growth = 0.25 + 0.75 * (jnp.abs(site.value) + step) / size  # expected, and observed
-            precision = jnp.where(seen, finite(1 / variance), 0)
-            parts.append((mean, finite(site.value - mean) * precision, finite(growth * precision)))
-    return tuple(trees.join([part[k] for part in parts]) for k in range(3))  # pyright: ignore[reportReturnType]
+        if not (moments := _moments(site)):
+            continue
+        (mean, variance, seen), value = moments, jnp.abs(site.value)
+        miss, dispersion = site.value - mean, jnp.maximum(finite(variance / mean, 1.0), 0.1)
+        if not is_discrete(unmasked(site.law)[0]):
+            slope, curvature = miss / variance, 1 / variance
+        elif has_counts:  # those of a count that is larger by a half, which serve at zero too
+            size = jnp.abs(mean) + 0.5
+            slope, curvature = miss / size, (0.25 + 0.75 * (value + 0.5) / size) / size
+            slope, curvature = slope / dispersion, curvature / dispersion
+        else:  # in the log of the mean, with damping for a step that would overshoot
+            excess = jnp.maximum(miss - 3 * (1 + jnp.sqrt(variance)), 0)
+            slope, curvature = miss / dispersion, (mean + excess / 2) / dispersion
+            mean = _warped(jnp.array(True), mean)
+        parts.append((mean, *(jnp.where(seen, finite(a), 0) for a in (slope, curvature))))
+    return [trees.join([part[k] for part in parts]) for k in range(3)]
 
 
 def _log_relaxed(site: Site) -> Array:
@@ -251,87 +274,6 @@ def _log_relaxed(site: Site) -> Array:
     return finite(exact, jnp.where(seen, terms, 0).sum())
 
 
-class Particle(NamedTuple):
-    values: Array  # the numbers that its step drew
-    carry: Tree
-    log_ahead: Array
-    log_weight: Array  # of its step, with that look-ahead and without its parent's
-
-
-class TiltedSteps(Steps):
-    """The look-aheads cancel along a path, so the posterior is the model's own."""
-
-    memory, mode = None, "wide"
-
-    def __init__(self, relaxed: Relaxed, guide: Tilt) -> None:
-        self._relaxed, self._model = relaxed, relaxed.steps
-        self.start, self.restarts = (self._model.start, jnp.zeros(())), self._model.restarts
-        self.rows = self._model.rows, guide
-
-    def noise(self, source: Source, shape: tuple[int, ...]) -> Tree:
-        return source.keys(shape), source.uniform((*shape, self._relaxed.width))
-
-    def propose(self, carry: Tree, row: Tree, noise: Tree) -> Particle:
-        return self._particle(carry[0], row, *noise)
-
-    def advance(self, carry: Tree, row: Tree, draw: Particle) -> Tree:
-        return draw.carry, draw.log_ahead
-
-    def log_potential(self, carry: Tree, row: Tree, draw: Particle) -> Array:
-        return draw.log_weight - carry[1]
-
-    def log_link(self, carry: Tree, row: Tree, draw: Tree) -> Array:
-        raise NotImplementedError  # a path is only ever traced
-
-    def along(self, path: Tree) -> Particle:
-        """The particles of one of the model's paths."""
-        model, is_simulator = self._model, self._model.layout.is_simulator
-
-        def one(carry: Tree, row: Tree, draw: Tree) -> Particle:
-            def values(phase: Phase) -> Array:
-                sites = model.replay(phase, carry, row[0], draw).sites.latent
-                own = [sites[VALUES]] if is_simulator else sites.values()
-                return trees.join([site.value for site in own], self._relaxed.width)
-
-            return self._particle(carry, row, None, model.either(row[0], values))
-
-        return jax.vmap(one)(model.history(path), self.rows, path)
-
-    def path(self, particles: Particle) -> Tree:
-        """The inverse of `along`."""
-        model = self._model
-
-        def one(carry: Tree, row: Row, values: Array) -> Tree:
-            def draw(phase: Phase) -> Tree:
-                running: Any = Running(idle_key(), steering=replayed(values))
-                choose = (lambda _, law: law.v) if model.layout.is_simulator else running.draw
-                return model.pack(
-                    phase, model.visit(phase, carry, row, choose, lambda: running).sites
-                )
-
-            return model.either(row, draw)
-
-        return jax.vmap(one)(
-            trees.delay(model.start, particles.carry), model.rows, particles.values
-        )
-
-    def _particle(self, carry: Tree, row: Tree, key: Array | None, given: Array) -> Particle:
-        relaxed, (row, tilt) = self._relaxed, row
-
-        def particle(phase: Phase) -> Particle:
-            steering = relaxed.steering(carry, tilt, "given" if key is None else "drawn", given)
-            running, new, observed = relaxed.run(phase, carry, row, steering, key)
-            ratio = jnp.where(running.valid, finite(running.state[1], -jnp.inf), -jnp.inf)
-            log_weight = add_logs(ratio, total_log_density(observed))
-            return Particle(trees.join(running.values, relaxed.width), new, 0.0, log_weight)  # pyright: ignore[reportArgumentType]
-
-        made = relaxed.in_phase(row, particle)
-        change = stored(relaxed.state(made.carry) - tilt.centre)
-        ahead = finite((change * (tilt.slope - stored(_applied(tilt.curvature, change)) / 2)).sum())
-        ahead = jnp.clip(ahead, -_FARTHEST, _FARTHEST)
-        return made._replace(log_ahead=ahead, log_weight=made.log_weight + ahead)
-
-
 def expected_course(target: ModelTarget, theta: Tree) -> Course:
     """That on which every number is its mean."""
     return jax.device_get(_expected_course(target, theta))
@@ -340,34 +282,3 @@ def expected_course(target: ModelTarget, theta: Tree) -> Course:
 @compiled()
 def _expected_course(target: ModelTarget, theta: Tree) -> Course:
     return jax.tree.map(finite, Relaxed(target.at(theta)).followed(None)[0])
-
-
-class Sizes(NamedTuple):
-    state: int
-    has_counts: bool
-
-
-@by_layout
-def tiltable(target: ModelTarget) -> Sizes | None:
-    """None unless every law drawn from has moments, and the model runs on real-valued counts."""
-    layout, laws = target.layout, []
-    stages = layout.first, layout.later
-    if layout.is_simulator and not all(VALUES in stage.slots for stage in stages):
-        return None
-
-    def rehearse(target: ModelTarget, theta: Tree) -> Tilt | None:
-        relaxed = Relaxed(steps := target.at(theta))
-        plain = shifted(jnp.zeros(relaxed.width))
-        watched = plain._replace(choose=lambda *a: laws.append(a[1]) or plain.choose(*a))
-        relaxed.run(steps.later, relaxed.start, trees.take(steps.rows, 0), watched)
-        return (
-            None if steps.first.proposal or steps.later.proposal else relaxed.tilts(relaxed.blank())
-        )
-
-    try:
-        tilt = jax.eval_shape(rehearse, target, layout.blank_theta())
-    except Exception:  # as when a count is an index; the model has run on whole numbers
-        return None
-    if not tilt or tilt.offset.shape[1] == tilt.parent.shape[1]:  # no observation has a mean
-        return None
-    return Sizes(tilt.parent.shape[1], any(type(core(law)) in tilts.COUNTS for law in laws))
