@@ -176,14 +176,14 @@ class Scalars:
         return np.array(made, int).reshape(entries.shape)
 
     def _run(self, closed: Any, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-        jaxpr = closed.jaxpr
+        jaxpr: Any = closed.jaxpr
         pairs = zip(closed.consts, jaxpr.constvars, strict=True)
         constants = [self._constant(value, var.aval.dtype) for value, var in pairs]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
 
         def read(atom: Any) -> np.ndarray:
-            is_literal = isinstance(atom, Literal)
-            return self._constant(atom.val, atom.aval.dtype) if is_literal else values[atom]
+            dtype = atom.aval.dtype
+            return self._constant(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             if not all(_is_plain(atom.aval) for atom in (*equation.invars, *equation.outvars)):
@@ -227,12 +227,13 @@ class Scalars:
                 starts = dict(enumerate(zip(arrays[1:], types[1:], strict=True)))
                 return self._window(arrays[0], starts, params["slice_sizes"])
             case "gather" if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
-                return self._gathered(*arrays[:2], types[1], **params)
+                return self._gathered(arrays[0], arrays[1], types[1], **params)
             case "pad" if all(min(c) >= 0 and not c[2] for c in params["padding_config"]):
                 widths = [config[:2] for config in params["padding_config"]]
                 return np.pad(arrays[0], widths, constant_values=arrays[1])
             case "dot_general" if types[0] == types[1] == result.dtype and arrays[0].size:
-                return self._product(*arrays[:2], params["dimension_numbers"]).reshape(result.shape)
+                product = self._product(arrays[0], arrays[1], params["dimension_numbers"])
+                return product.reshape(result.shape)
             case "scan":
                 return self._unrolled(equation, arrays)
         if (closed := self._expand(equation)) is None:

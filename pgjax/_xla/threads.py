@@ -88,7 +88,7 @@ def _kernel(scan: JaxprEqn, body: Scalars, *refs: Any) -> None:
         for (ref, k, _), value in zip(entries, values, strict=True):
             ref[t, k, own] = value
 
-    def full(value: np.generic) -> Any:
+    def full(value: Any) -> Any:
         if value.dtype == bool:
             return full(np.int32(value)) > 0
         return mosaic_gpu.layout_cast(jnp.full(_THREADS, value), _LAYOUT)

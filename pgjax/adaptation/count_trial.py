@@ -72,7 +72,8 @@ def reach(rng: np.random.Generator, likelihood: Truncated, theta: Theta, z: np.n
     thetas, heights, *_ = survey(likelihood, theta, z)
     paths, largest = jax.device_get(_paths(np.uint32(rng.integers(2**32)), likelihood, thetas))
     usable = np.isfinite(heights)
-    return Reach(*trees.on_host((thetas, paths, z), usable), largest[usable].max(initial=0))
+    thetas, paths, z = trees.on_host((thetas, paths, z), usable)
+    return Reach(thetas, paths, z, largest[usable].max(initial=0))
 
 
 @compiled()

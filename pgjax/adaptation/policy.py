@@ -112,6 +112,7 @@ _FEWEST_TILTED, _FIRST_TILTED = 2, 8  # particles
 _TILTED_VARIANCE = 0.4  # of log Ẑ; below 1, since each try's guide costs as much as some particles
 _LONG_CARRY = 6  # numbers; a twist costs their cube, however few of them are drawn
 _SIZES = 16, 24, 32, 48, 64, 96, 128  # at which to cut a count off; past them a guide is faster
+_SEARCHED_SIZES = 32, 64, 128
 # Correlations of successive draws: low enough, without and with noisy filters; those are too noisy;
 # θ needs some 30 draws for a new one.
 _INDEPENDENT, _STICKY, _PINNED = (0.4, 0.7), 0.75, 0.93
@@ -203,7 +204,7 @@ class Policy:
             z = rng.choice(window.draws, POPULATION)
             likelihood = Truncated(self._target, learnt[TruncatedEnumeration][0], cut.size)
             largest = count_trial.reach(rng, likelihood, trees.on_host(theta, 0), z).largest
-            if (size := self._size_for(largest)) and size > cut.size:
+            if (size := _size_for(largest)) and size > cut.size:
                 return Choice(sampler.replaced(cut, replace(cut, size=size)), "", chains)
         if sampler.num_draws > 1 and window.share in (_LAST_REVISION, 1) and self._names:
             return self._covering(sampler, window, chains)
@@ -424,37 +425,37 @@ class Policy:
         return choice._replace(reason=choice.reason + note)
 
     def _truncated(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
+        """The search starts at a small cut-off, and again at a larger one if counts reach it."""
         target, points = self._target, points.without_paths()
-        if not (self._names and self._is_few_if_exact and counted(target, _SIZES[0])) or lattice_of(
-            target
-        ):
+        if not (self._names and self._is_few_if_exact and not lattice_of(target)):
             return None
-        grid, size = grid_of(target), self._size_for(_SIZES[1])
-        while size:
+        if not counted(target, _SEARCHED_SIZES[0]):
+            return None
+        seen = jax.tree.leaves(target.program.given(target.data)["y"])
+        most = max((np.nan_to_num(a).max(initial=0) for a in seen), default=0)
+        grid = grid_of(target)
+        for size in [size for size in _SEARCHED_SIZES if size > most]:  # few reports exceed a count
             likelihood = Truncated(target, grid, size)
             modes, note = _visited(self._searched(rng, likelihood, points.far_and_wide(rng)))
-            largest = 2 * size
-            if modes:
-                z = np.array([modes[k % len(modes)].draw(rng) for k in range(POPULATION)])
-                *found, largest = count_trial.reach(rng, likelihood, modes[0].theta, z)
-                if len(found[2]) and (enough := self._size_for(largest)) and enough <= size:
-                    own = trees.on_host(found, np.arange(count) % len(found[2]))
-                    chains = Start(*own, np.linalg.norm(modes[0].factor, axis=1), modes)
-                    sampler = self._widened(TruncatedEnumeration(enough, names=self._names))
-                    return self._choice([sampler], "the state is one small count" + note, chains)
-            size = self._size_for(max(largest, 1.8 * size)) or (
-                size < _SIZES[-1] and self._size_for(100)
-            )
+            if not modes:
+                continue
+            z = np.array([modes[k % len(modes)].draw(rng) for k in range(POPULATION)])
+            found = count_trial.reach(rng, likelihood, modes[0].theta, z)
+            if len(found.z) and (enough := _size_for(found.largest)) and enough <= size:
+                theta, path, z = trees.on_host(found[:3], np.arange(count) % len(found.z))
+                chains = Start(theta, path, z, np.linalg.norm(modes[0].factor, axis=1), modes)
+                sampler = self._widened(TruncatedEnumeration(enough, names=self._names))
+                return self._choice([sampler], "the state is one small count" + note, chains)
         return None
 
     def _tilted(self, rng: np.random.Generator, points: Points, count: int) -> Choice | None:
-        target, points = self._target, points.without_paths()
-        layout = target.layout
+        target, layout, points = self._target, self._target.layout, points.without_paths()
         carried = sum(leaf.size for leaf in jax.tree.leaves(layout.carry))
         is_long = layout.memory != 1 and carried >= max(_LONG_CARRY, 3 * layout.gaussian_size)
         wanted = layout.is_simulator or layout.later.integers or is_long
-        sizes = wanted and self._names and self._is_few_if_exact and tiltable(target)
-        if not (sizes and (sizes.has_counts or is_long)) or lattice_of(target):
+        if not (wanted and self._names and self._is_few_if_exact) or lattice_of(target):
+            return None
+        if not ((sizes := tiltable(target)) and (sizes.has_counts or is_long)):
             return None
         modes = count_trial.relaxed_modes(rng, target, points.far_and_wide(rng), _SEARCHES)
         modes, note = _visited(modes)
@@ -712,11 +713,6 @@ class Policy:
             draws = max(draws, _KALMAN_DRAWS)
         return replace(sampler, num_tries=lanes, num_draws=max(draws, 1))  # pyright: ignore[reportArgumentType]
 
-    def _size_for(self, largest: float) -> int | None:
-        """A cut-off that leaves room above the `largest` count so far."""
-        size = next((size for size in _SIZES if size > 1.1 * largest + 1), None)
-        return size if size and counted(self._target, size) else None
-
     def _marginal(
         self, needed: float, kind: type[ParticleMarginal] = ParticleMarginal
     ) -> ParticleMarginal:
@@ -766,6 +762,11 @@ class Policy:
                 return sampler, modes
             points = (Point(mode.theta, None, mode.centre, None, None) for mode in modes)
             factor = 2 * best.factor
+
+
+def _size_for(largest: int) -> int | None:
+    """A cut-off that leaves room above the `largest` count so far."""
+    return next((size for size in _SIZES if size > 1.1 * largest + 1), None)
 
 
 def _visited(modes: list[Mode]) -> tuple[list[Mode], str]:

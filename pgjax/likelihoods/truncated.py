@@ -153,7 +153,8 @@ class Truncated(Likelihood):
         def step(following: Array, now: Tree) -> tuple[Array, Array]:
             filtered, which, goes_on, uniform = now
             links = into.at[which, following].get(mode="promise_in_bounds")
-            return (_drawn(filtered * jnp.where(goes_on[:, None], links, 1), uniform),) * 2
+            count = _drawn(filtered * jnp.where(goes_on[:, None], links, 1), uniform)
+            return count, count
 
         def values(tables: _Tables, moves: Moves, which: Array, *given: Array) -> list[Array]:
             old, new, uniform = given

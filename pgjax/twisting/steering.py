@@ -135,6 +135,10 @@ def _by_site(number: Callable[..., Tree], other: Callable[..., Tree], how: How) 
         else:
             state, value, record = other(state, law, rows, source)
         value = (jnp.exp(value) if is_log else value).reshape(law.shape())
-        return state, value.astype(int) if how != "mean" and is_discrete(law) else value, record
+        if how != "mean" and is_discrete(law):  # one that would overflow is in no support
+            value = jnp.where(value < jnp.iinfo(jnp.result_type(int)).max // 2, value, -1).astype(
+                int
+            )
+        return state, value, record
 
     return choose

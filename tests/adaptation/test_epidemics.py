@@ -16,6 +16,8 @@ from numpyro.infer import MCMC
 from scipy import special, stats
 
 import pgjax
+from benchmarks import epidemic, gpu_checks
+from pgjax.adaptation.policy import Policy
 from pgjax.run.problem import pose
 from tests.exact import assert_chain_mean, assert_continuous_law, forward_backward
 
@@ -73,13 +75,17 @@ SIMULATED = dataclasses.replace(
 
 @pytest.mark.parametrize(
     ("model", "steps"),
-    [(SIR, 1), (pgjax.models.sir(PEOPLE, steps=3, **PRIOR), 3), (SIMULATED, 1)],
+    [
+        pytest.param(SIR, 1, marks=pytest.mark.slow),
+        (pgjax.models.sir(PEOPLE, steps=3, **PRIOR), 3),
+        (SIMULATED, 1),
+    ],
     ids=["compartments", "sub-steps", "simulator"],
 )
 def test_a_tiny_epidemic_at_the_defaults(model, steps):
     fit = pgjax.sample(KEY, model, Y, progress=False)
     assert fit.attrs["method"] == "marginal" and fit.attrs["converged"]
-    assert fit.states["I"].dtype.kind == "i"
+    assert fit.states["I"].dtype.kind == "i" and fit.attrs["guide"] == (model is not SIMULATED)
     assert_exact(fit.posterior["beta"], fit.states["I"], steps)
 
 
@@ -135,6 +141,7 @@ def test_what_a_simulator_cannot_do_is_refused():
         )
 
 
+@pytest.mark.slow
 def test_a_start_that_explains_nothing_recovers():
     model = dataclasses.replace(
         pgjax.models.sir(10_000, 10, beta=dist.LogNormal(-1.0, 0.5), gamma=0.3, rho=0.5),
@@ -146,7 +153,6 @@ def test_a_start_that_explains_nothing_recovers():
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_an_outbreak_that_no_start_explains_is_an_error_that_names_the_day():
     model = dataclasses.replace(SIR, observation=lambda p, x, u: dist.Binomial(x["I"], p["rho"]))
     y = pd.Series([1, PEOPLE + 1, 2], pd.date_range("2020-03-01", periods=3))
@@ -155,7 +161,9 @@ def test_an_outbreak_that_no_start_explains_is_an_error_that_names_the_day():
 
 
 @pytest.mark.slow
-def test_a_theta_that_the_path_pins_gets_the_marginal_move():
+def test_a_theta_that_the_path_pins_gets_the_marginal_move(monkeypatch):
+    for rule in "_truncated", "_tilted":
+        monkeypatch.setattr(Policy, rule, lambda *_: None)
     model = pgjax.StateSpaceModel(
         {"chance": dist.Beta(2.0, 2.0)},
         lambda p, u: dist.Binomial(2000, p["chance"]),
@@ -167,3 +175,28 @@ def test_a_theta_that_the_path_pins_gets_the_marginal_move():
     weights = stats.binom.pmf(y[:, None], 2000, 0.005 * grid).prod(0) * grid * (1 - grid)
     assert fit.attrs["method"] == "marginal"
     assert_chain_mean(fit.posterior["chance"], weights @ grid / weights.sum(), precision=0.005)
+
+
+@pytest.mark.parametrize(
+    ("known", "says"),
+    [
+        (gpu_checks.survey, "summed out"),
+        pytest.param(gpu_checks.herd, "guided", marks=pytest.mark.slow),
+    ],
+)
+def test_a_population_has_the_posterior_of_the_forward_algorithm(known, says):
+    fit = pgjax.sample(KEY, (known := known()).model, known.y, num_samples=2000, progress=False)
+    draws = np.dstack([fit.posterior["a"], fit.states["x"]])
+    assert says in fit.attrs["sampler"] and gpu_checks.judge_moments(draws, known).passed
+
+
+@pytest.mark.slow
+def test_far_tries_find_no_mode_in_the_rounding_of_a_look_ahead():
+    """Such a mode lies ten thousand log units below the posterior."""
+    case = epidemic.outbreak(3000, 200, 0)
+    fit = pgjax.sample(KEY, case.model, case.y, progress=False)
+    assert (
+        fit.attrs["guide"]
+        and fit.attrs["converged"]
+        and np.ptp(fit.sample_stats["lp"].values) < 1000
+    )

@@ -15,6 +15,7 @@ from statsmodels.tsa.statespace.sarimax import SARIMAX
 import pgjax
 from benchmarks import linear
 from tests import models
+from tests.adaptation.test_hard_states import check_switching_level
 from tests.exact import assert_chain_mean, assert_gaussian, forward_backward, kalman_filter
 
 KEY = jax.random.key(0)
@@ -180,3 +181,13 @@ def test_a_filter_that_has_collapsed_gives_no_number():
         found = pgjax.particle_filter(KEY, model, [100, 400], {})
     assert np.isnan(found.attrs["log_likelihood"])
     assert np.isnan(found.sample_stats["log_likelihood"]).values.tolist() == [False, True]
+
+
+@pytest.mark.slow
+def test_a_level_that_is_linear_given_its_regime():
+    def draw(model, y):
+        result = pgjax.sample(jax.random.key(0), model, y, progress=False)
+        assert "given part of the state" in result.attrs["sampler"]
+        return {n: a.values for group in ("posterior", "states") for n, a in result[group].items()}
+
+    check_switching_level(draw)

@@ -196,3 +196,15 @@ def test_an_unavailable_sweep_cannot_pass_for_a_draw():
 def test_data_that_need_64_bits_are_refused():
     with pytest.raises(ValueError, match="jax_enable_x64"):
         draws_of(scan_models.inside, 4e6 + 0.01 * Y)
+
+
+@pytest.mark.slow
+def test_pilots_that_end_in_different_modes_are_reported():
+    model = pgjax.StateSpaceModel(
+        {"a": dist.Normal(0.0, 3.0)},
+        lambda p, u: dist.Normal(0.0, 0.1),
+        lambda p, x, u: dist.Normal(0.0, 0.1),
+        lambda p, x, u: dist.Normal(jnp.abs(p["a"]) + x, 0.1),
+    )
+    with pytest.warns(pgjax.MixingWarning, match="Pilot chains"):
+        run(pgjax.ParticleGibbs(model, guide=False), np.full(10, 3.0), num_samples=5, num_chains=1)

@@ -19,7 +19,7 @@ from pgjax.likelihoods.truncated import Truncated
 from pgjax.run.group import iterate
 from pgjax.run.problem import pose
 from pgjax.structure.counted import counted, grid_of
-from pgjax.twisting.relaxed import expected_course
+from pgjax.twisting import relaxed
 from tests.exact import Mismatch, assert_same_means
 from tests.samplers.test_joint_distribution import poor_proposal
 
@@ -117,8 +117,20 @@ def check(model, sampler, tune):
     assert_same_means(before, after)
 
 
+@pytest.fixture(autouse=True)
+def _the_guide_is_misled(monkeypatch):
+    """A Gauss-Newton step would mend any anchor, and so hide a fault in the weights."""
+    quadratics = relaxed._quadratics
+
+    def misleading(*given):
+        means, slopes, curvatures = quadratics(*given)
+        return means, slopes + 0.25, curvatures
+
+    monkeypatch.setattr(relaxed, "_quadratics", misleading)
+
+
 def poor_anchor(target):
-    course = expected_course(target, THETA)
+    course = relaxed.expected_course(target, THETA)
     return trees.repeat(
         course._replace(state=1.7 * course.state, surprises=course.surprises + 0.4), 1
     )
@@ -156,7 +168,7 @@ def test_a_fresh_estimate_at_the_current_theta_fails(monkeypatch):
         TiltedFilter, "weigh", lambda self, key, thetas, _: weigh(self, key, thetas)
     )
     with pytest.raises(Mismatch):
-        check(FLOWS, TILTED, poor_anchor)
+        check(SURVEY, TILTED, poor_anchor)
 
 
 def test_a_low_cut_off_keeps_the_joint_law():
