@@ -102,7 +102,7 @@ def compare(name: str, case: Case, keys: int, warmup: int | None, draws: int) ->
         peer = tuned_walk(case, parameters(pilot), max(round(draws * steps), 20))
     else:
         problem = Problem(*case[:3], case.for_nuts, case.nuts_options)
-        (peer := compiled_nuts(problem, warmup or 500, draws // 2))(0)()
+        peer = compiled_nuts(problem, warmup or 500, draws // 2)
     rows = []
     for seed in range(keys):
         if seed:  # another key may lead to another plan

@@ -70,9 +70,7 @@ def compare(
     name: str, problem: problems.Problem, keys: int, warmup: int | None, draws: int
 ) -> None:
     options = {"num_warmup": warmup, "num_samples": draws}
-    nuts = compiled_nuts(problem, warmup or 1000, draws)
-    nuts(0)()
-    race(name, problem, nuts, keys, **options)
+    race(name, problem, compiled_nuts(problem, warmup or 1000, draws), keys, **options)
 
 
 def race(

@@ -34,9 +34,10 @@ def compiled_nuts(problem: Problem, num_warmup: int, num_samples: int) -> Callab
     def ready(seed: int) -> Callable[[], dict[str, np.ndarray]]:
         keys = jax.random.split(jax.random.key(seed), 4)
         states = [init(key) for key in keys]
+        compiled = run.lower(states[0]).compile()
 
         def call() -> dict[str, np.ndarray]:
-            chains = [run(state) for state in states]
+            chains = [compiled(state) for state in states]
             return {n: np.stack([c[n] for c in chains]) for n in chains[0] if n != "shocks"}
 
         return call

@@ -1,4 +1,4 @@
-"""Compiling a whole loop into one CPU kernel, so that its operations are not dispatched singly.
+"""Compiling a whole loop into one kernel, so that its operations are not dispatched singly.
 
 This changes only the speed, so on a JAX that cannot do it the loops run as they were written.
 """
@@ -21,10 +21,10 @@ _FOLDS = 16
 
 
 def one_kernel(function: Callable[..., Tree], *args: Tree, lanes_last: bool = False) -> Tree:
-    """`function(*args)`, as one kernel if it is on a CPU and can be. It has no derivative.
+    """`function(*args)`, as one kernel if it can be. It has no derivative.
 
     If `function` is a scan, the kernel is that loop alone. With `lanes_last`, the axis of the
-    nearest `vmap` comes last in all its arrays.
+    nearest `vmap` comes last in all its arrays on a CPU. On a GPU only loops are fused.
     """
     if (bind := _binder()) is None:
         return function(*args)
@@ -68,8 +68,11 @@ def _folded(array: Any) -> Any:
 
 def stored(tree: Tree) -> Tree:
     """Have `tree` computed by loops of its own, not again and unvectorised inside each consumer."""
-    if not on_cpu():
-        return tree
+    return computed_once(tree) if on_cpu() else tree
+
+
+def computed_once(tree: Tree) -> Tree:
+    """Computed again inside each consumer, a sum could be added in another order."""
     return jax.tree.map(lax.optimization_barrier, tree)
 
 

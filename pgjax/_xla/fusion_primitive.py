@@ -5,7 +5,7 @@ is a primitive of its own, and is decided when it is lowered.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -58,9 +58,10 @@ def _plain(*operands: Any, jaxpr: Any, maps: Maps = (), **_: Any) -> list[Any]:
 
 
 def _mapped(function: Callable[..., Any], maps: Maps) -> Callable[..., Any]:
-    return reduce(
-        lambda inner, own: jax.vmap(inner, own[1], list(own[2]), axis_size=own[0]), maps, function
-    )
+    """For a GPU the `vmap`s are only recorded, as each of their lanes may become a thread."""
+    for size, given, made in maps:
+        function = jax.vmap(function, given, list(made), axis_size=size)
+    return function
 
 
 def _shapes(*_: Any, jaxpr: Any, maps: Maps, **__: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""`lax.scan`, arranged so that a small body runs fast on a CPU."""
+"""`lax.scan`, arranged so that a small body runs fast."""
 
 from collections.abc import Callable
 from typing import Any, Literal

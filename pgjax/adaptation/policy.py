@@ -112,16 +112,12 @@ _FEWEST_TILTED, _FIRST_TILTED = 2, 8  # particles
 _TILTED_VARIANCE = 0.4  # of log Ẑ; below 1, since each try's guide costs as much as some particles
 _LONG_CARRY = 6  # numbers; a twist costs their cube, however few of them are drawn
 _SIZES = 16, 24, 32, 48, 64, 96, 128  # at which to cut a count off; past them a guide is faster
-_SEARCHED_SIZES = 32, 64, 128
+_SEARCHED_SIZES = 32, 64, 128  # each compiles a search
 # Correlations of successive draws: low enough, without and with noisy filters; those are too noisy;
 # θ needs some 30 draws for a new one.
 _INDEPENDENT, _STICKY, _PINNED = (0.4, 0.7), 0.75, 0.93
 _SKEWED = 0.8  # a sign of a curved ridge, whose ends a proposal takes longer to learn
-_FROZEN, _RARELY, _USUALLY = (
-    0.02,
-    0.15,
-    0.4,
-)  # update rates: at any time; at any; at a tenth of them
+_FROZEN, _RARELY, _USUALLY = 0.02, 0.15, 0.4  # update rates; the last at nine times in ten
 _DRAWS_PER_EFFECTIVE, _MOST_REPEATED_WORK = 4, 500_000  # so a default run converges in seconds
 
 Kind = TypeVar("Kind", bound=Sampler)
@@ -432,7 +428,7 @@ class Policy:
         if not counted(target, _SEARCHED_SIZES[0]):
             return None
         seen = jax.tree.leaves(target.program.given(target.data)["y"])
-        most = max((np.nan_to_num(a).max(initial=0) for a in seen), default=0)
+        most = max((np.nan_to_num(a).max(initial=0) for a in seen if np.ndim(a)), default=0)
         grid = grid_of(target)
         for size in [size for size in _SEARCHED_SIZES if size > most]:  # few reports exceed a count
             likelihood = Truncated(target, grid, size)

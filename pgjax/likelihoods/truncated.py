@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from pgjax import trees
-from pgjax._xla.fusion import stored
+from pgjax._xla.fusion import computed_once, stored
 from pgjax.likelihoods.protocol import Likelihood, Weighed, lanes_of
 from pgjax.model.target import ModelSteps, ModelTarget, Phase
 from pgjax.numerics.logs import finite
@@ -192,5 +192,7 @@ def _scaled(logs: Array) -> tuple[Array, Array]:
 def _drawn(weights: Array, uniform: Array) -> Array:
     """An index along the last axis. A matrix product makes all the running totals at once."""
     size = weights.shape[-1]
-    totals = stored(jnp.matmul(weights, np.tri(size, dtype=weights.dtype).T, precision="highest"))
+    totals = computed_once(
+        jnp.matmul(weights, np.tri(size, dtype=weights.dtype).T, precision="highest")
+    )
     return (totals < uniform[..., None] * totals[..., -1:]).sum(-1, dtype=jnp.int32)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pgjax._xla.fusion import one_kernel, stored
+from pgjax._xla.fusion import computed_once, one_kernel, stored
 from pgjax._xla.machine import on_cpu
 from pgjax._xla.reductions import largest
 from pgjax.trees import take
@@ -99,7 +99,7 @@ def _cumulate_at_once(weights: Array) -> Array:
     if size <= 16:
         return jnp.stack(list(itertools.accumulate(weights)))
     if size <= 2 * _COLUMNS:
-        return lax.optimization_barrier(_masked_sums(weights))
+        return computed_once(_masked_sums(weights))
     blocks = jnp.pad(weights, (0, -size % _COLUMNS)).reshape(-1, _COLUMNS)
     within = jax.vmap(_cumulate_at_once)(blocks)
     ends = _cumulate_at_once(within[:, -1])[:, None]

@@ -36,10 +36,8 @@ class Progress:
         if count and bar.desc.startswith("search"):
             bar.set_description("warm-up", refresh=False)
         if self._last is not None:
-            self._seconds, self._iterations = (
-                self._seconds + now - self._last,
-                self._iterations + count,
-            )
+            self._seconds += now - self._last
+            self._iterations += count
         self._last = now if count else None
         bar.update(count)
         left = bar.total - bar.n + self._samples * (not bar.desc.startswith("sampling"))

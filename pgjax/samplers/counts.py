@@ -52,7 +52,8 @@ class TiltedMarginal(ParticleMarginal):
 
     def width(self, target: ModelTarget) -> int:
         """A try's guide is as large as a particle for each number in the gap."""
-        return self.num_tries * (self.num_particles + (tiltable(target) or [0])[0])
+        sizes = tiltable(target)
+        return self.num_tries * (self.num_particles + (sizes.gap if sizes else 0))
 
     def moves(self, target: ModelTarget) -> tuple[str, ...]:
         if not tiltable(target):
