@@ -46,7 +46,7 @@ PARTS = {
     "Sweep cost": Part(
         "sweeps",
         "--particles 4 --chains 1 --length 10 --work 100",
-        ("--work 4e6", _OTHER_SWEEPS + "vector", _OTHER_SWEEPS + "categorical"),
+        ("--work 2e6", _OTHER_SWEEPS + "vector", _OTHER_SWEEPS + "categorical"),
     ),
     "A whole analysis": Part("workflow", "--lengths 30 --warmup 10 --draws 20"),
     "Scale": Part("scale", "--sizes 10 --draws 2"),
