@@ -23,6 +23,7 @@ from pgjax.numerics.logs import finite
 _LARGEST = 2.0  # change in the log of a mean or of odds; a guide is not to be trusted further
 _SMALL = 5.0  # a count with a mean below this is drawn by inversion
 _SHARPEST = 0.25  # curvature that may narrow it, so that its tail stays within reach
+_FEWEST_FLOATS = 100  # in the SD of a normal law that is tilted
 _NARROWEST = 1.5  # SD of a rounded law, so that a short series gives the mass of each count
 
 
@@ -189,6 +190,11 @@ class Normal(NamedTuple):
 
     def tilted(self, tilt: Array, shrink: Array | None) -> Tilted:
         shift, root = finite(self.scale * tilt), jnp.sqrt(1.0 if shrink is None else shrink)
+        # Noise that rounds away could not be weighed, so it is left as the model has it.
+        resolved = self.scale * root > _FEWEST_FLOATS * jnp.finfo(shift.dtype).eps * (
+            1 + abs(self.loc)
+        )
+        shift, root = jnp.where(resolved, shift, 0), jnp.where(resolved, root, 1)
 
         def draw(uniform: Array, _: Any) -> Array:
             return self.loc + self.scale * (shift + root * _normal_score(uniform))

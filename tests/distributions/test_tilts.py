@@ -81,3 +81,11 @@ def test_weighted_draws_of_other_families_have_the_models_moments(law):
 
     found = jax.jit(jax.vmap(weighted))(jax.random.split(jax.random.key(0), 2**16), UNIFORMS)
     assert_same_means([1, law.mean, law.variance], found)
+
+
+@given(digits=st.floats(-30, 0), shift=st.floats(-300, 300), shrink=st.floats(0.05, 1))
+def test_rounding_never_makes_a_normal_draw_look_probable(digits, shift, shrink):
+    """Were the noise lost, the ratio would be half the square of the shift."""
+    law = tilts.Normal(np.float32(2.7), scale := np.float32(10**digits))
+    tilted = law.tilted(np.float32(shift) / scale, np.float32(shrink))
+    assert jnp.exp(tilted.log_ratio(tilted.draw(UNIFORMS[::64], None)) / 2).mean() < 1.1
