@@ -10,8 +10,8 @@ FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted((ROOT / "pgjax").rglob("*.py"))
 }
-LAYERS = """_import_order trees checks _xla numerics smc distributions data model structure twisting
-likelihoods samplers adaptation run analysis models""".split()
+LAYERS = """_import_order trees checks _xla numerics smc distributions data model translation
+structure twisting likelihoods samplers adaptation run analysis models""".split()
 UNSTABLE = re.compile(r"jax\.(_src|core|extend|experimental|interpreters)|jaxlib|xla_|_barrier|XLA")
 
 

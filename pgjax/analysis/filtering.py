@@ -80,7 +80,10 @@ def particle_filter(
         values = target.checked(dict(theta), None)[0]
         options = key, target, values, int(num_particles)
         found = _exactly(*options) or _by_particles(*options, resampling)
-    states, stats = found.states, {"log_likelihood": found.terms, "ess": found.ess}
+    terms, ess = problem.by_row(found.terms, np.add), problem.by_row(found.ess, np.minimum)
+    first = 0 if problem.steps is None else problem.steps[0]
+    states, stats = found.states, {"log_likelihood": terms[first:], "ess": ess[first:]}
+    labels = problem.labels.after(first)
     if np.isnan(found.terms).any():
         place = target.program.describe_time(int(np.isnan(found.terms).argmax()))
         lost = "the log likelihood" if np.isnan(found.total) else "its term, though not the sum,"
@@ -92,8 +95,8 @@ def particle_filter(
     each = {"chain": np.arange(1), "draw": np.arange(num_particles)}
     draws = {n: np.asarray(a).swapaxes(0, 1)[None] for n, a in trees.named(states, STATE).items()}
     groups = {
-        "states": dataset(draws, each, problem.labels),
-        "sample_stats": dataset(stats, {}, problem.labels),
+        "states": dataset(draws, each, labels),
+        "sample_stats": dataset(stats, {}, labels),
     }
     attrs = {"log_likelihood": found.total}
     return tree(groups | data_groups(problem.observed), attrs)

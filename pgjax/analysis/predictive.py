@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 from jax import Array
 
+from pgjax.analysis.numpyro_scenario import NumPyroScenario
 from pgjax.analysis.scenario import Scenario
 from pgjax.analysis.timeline import fitted_data, future_of
 from pgjax.checks import check_count
@@ -16,11 +17,12 @@ from pgjax.data.datasets import data_groups, group_of, tree
 from pgjax.data.reading import read
 from pgjax.model.state_space import StateSpaceModel
 from pgjax.run.memory import check_memory
+from pgjax.run.problem import Model
 
 
 def simulate(
     key: Array,
-    model: StateSpaceModel,
+    model: Model,
     like: Any,
     *,
     inputs: Any = None,
@@ -46,7 +48,7 @@ def simulate(
         if theta is not None:
             raise ValueError("A fit brings its own parameters. Leave out theta, or the fit.")
         observed = fitted_data(like, inputs)
-        made = Scenario(model, observed).from_fit(key, like, "hold")
+        made = _scenario(model, observed).from_fit(key, like, "hold")
         fit = like.copy()
         fit["posterior_predictive"] = xr.DataTree(_warned(made)["y"])
         return fit
@@ -61,13 +63,13 @@ def simulate(
                 "times and first `lags` rows are used, so the rest may be NaN."
             )
     observed = read(np.zeros(int(like)) if counted else like, inputs, panel=panel)
-    made = _warned(Scenario(model, observed).from_prior(key, theta or {}, num_draws))
+    made = _warned(_scenario(model, observed).from_prior(key, theta or {}, num_draws))
     groups = {"prior": made["theta"], "states": made["states"], "prior_predictive": made["y"]}
     return tree(groups if counted else groups | data_groups(observed), {})
 
 
 def forecast(
-    key: Array, model: StateSpaceModel, fit: xr.DataTree, horizon: Any = None, *, inputs: Any = None
+    key: Array, model: Model, fit: xr.DataTree, horizon: Any = None, *, inputs: Any = None
 ) -> xr.DataTree:
     """Continue each joint draw of `fit` past the end of its series.
 
@@ -87,9 +89,14 @@ def forecast(
         )
     sizes = group_of(fit, "states").sizes
     ahead, labels = future_of(past, horizon, inputs, sizes["chain"] * sizes["draw"])
-    made = _warned(Scenario(model, past, ahead, labels).from_fit(key, fit, "continue"))
+    made = _warned(_scenario(model, past, ahead, labels).from_fit(key, fit, "continue"))
     groups = {"states": made["states"], "predictions": made["y"]}
     return tree(groups | {"observed_data": group_of(fit, "observed_data")}, {})
+
+
+def _scenario(model: Model, *given: Any) -> Scenario | NumPyroScenario:
+    is_ours = isinstance(model, StateSpaceModel)
+    return Scenario(model, *given) if is_ours else NumPyroScenario(model, *given)
 
 
 def _warned(made: dict[str, Any]) -> dict[str, Any]:

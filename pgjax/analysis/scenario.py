@@ -35,8 +35,6 @@ class Scenario:
         inputs: Tree = None,
         future: Labels | None = None,
     ) -> None:
-        if not isinstance(model, StateSpaceModel):
-            raise TypeError("This needs a StateSpaceModel. For a NumPyro model, use Predictive.")
         check_lags(model.lags, observed.labels)
         self._model, self._own = model, observed.labels
         self.labels = future or observed.labels.after(model.lags)

@@ -1,6 +1,7 @@
 """Unconstrained coordinates for a continuous distribution, and its Gaussian form in them."""
 
 import contextlib
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,8 @@ from jax import Array
 from numpyro.distributions import constraints, transforms
 
 from pgjax.distributions.density import standardise
-from pgjax.distributions.supports import has_atoms, hull, unwrapped
+from pgjax.distributions.draws import placeholder
+from pgjax.distributions.supports import feasible, has_atoms, hull, unwrapped
 from pgjax.distributions.validity import Law, core, is_narrowed
 
 _ONE_TO_ONE = (
@@ -129,3 +131,15 @@ def _is_transformed(law: Law) -> bool:
         and hull(law.base_dist) in (constraints.real, constraints.real_vector)
         and all(type(transform) in _ONE_TO_ONE for transform in law.transforms)
     )
+
+
+def arbitrary(_: str, law: Law) -> Array:
+    """A value of `law` at which nothing special happens."""
+    if not jnp.issubdtype(placeholder(law).dtype, jnp.floating):
+        return placeholder(law)
+    try:
+        bijector = support_bijector(law)
+    except NotImplementedError:
+        return feasible(law)
+    shape = bijector.shape(law)
+    return bijector.transform(0.3 * jnp.cos(jnp.arange(math.prod(shape))).reshape(shape))

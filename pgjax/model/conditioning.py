@@ -19,7 +19,7 @@ from pgjax.data.reading import Observed
 from pgjax.distributions.density import LargePoisson
 from pgjax.distributions.validity import Law
 from pgjax.model.functions import Functions, Moment, parts_of
-from pgjax.model.identity import stamped
+from pgjax.model.identity import every_part, stamped
 from pgjax.model.inspection import layout_of
 from pgjax.model.program import Proposal, Recursion, Starts
 from pgjax.model.target import ModelTarget
@@ -56,7 +56,11 @@ def conditioned(model: Any, observed: Observed, *, keep_point_masses: bool = Fal
         model, arrays.may_have_gaps(y), large, keep_point_masses, labels.after(model.lags)
     )
     data = jax.tree.map(jnp.array, _Data(y, inputs, panel))
-    target = ModelTarget(data, stamped(program, data))
+    try:
+        target = ModelTarget(data, stamped(program, data))
+    except (ValueError, TypeError, NotImplementedError):
+        layout_of(program, data)  # which names most causes in the user's terms
+        raise
     _check_gaps(y, target.layout.inseparable, labels)
     return target
 
@@ -127,8 +131,11 @@ class _Program:
     def states(self, reports: Tree) -> Tree:
         return reports
 
-    def derived(self, data: Tree, theta: Theta, reports: Tree) -> Theta:
-        return {}
+    def outputs(self, data: Tree, theta: Theta, reports: Tree) -> tuple[Theta, Tree]:
+        return {}, reports
+
+    def every_part(self, data: Tree) -> Tree:
+        return every_part(self, data)
 
     def describe_time(self, index: int) -> str:
         return self.labels.describe(index)

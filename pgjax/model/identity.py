@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -17,7 +17,6 @@ from pgjax._xla.fingerprints import double_precision, fingerprint, largest_integ
 from pgjax.distributions.density import log_density
 from pgjax.distributions.draws import placeholder
 from pgjax.distributions.validity import Law, parts
-from pgjax.model.inspection import layout_of
 from pgjax.model.simulator import Running, idle_key
 from pgjax.smc.feynman_kac import Theta, Update
 from pgjax.trees import Tree
@@ -49,12 +48,8 @@ class LargeIntegers(OverflowError):
 
 def stamped(program: Any, data: Tree) -> Any:
     """`program`, a dataclass, with its field `reading` set. Until then that equals no other."""
-    try:
-        with refusing_overflow():
-            program = replace(program, reading=_reading(program, data))
-    except (ValueError, TypeError, NotImplementedError):
-        layout_of(program, data)  # which names most causes in the user's terms
-        raise
+    with refusing_overflow():
+        program = replace(program, reading=_reading(program, data))
     if jnp.result_type(int) == jnp.int32:
         leaves, structure = jax.tree.flatten(data)
         _check_integers(program, structure, tuple((a.shape, a.dtype) for a in leaves))
@@ -78,7 +73,7 @@ def _check_integers(program: Any, structure: Any, shapes: tuple[Any, ...]) -> No
     with double_precision(), contextlib.suppress(TypeError):
         dtypes = ({"f": np.float64, "i": np.int64}.get(d.kind, d) for _, d in shapes)
         leaves = map(jax.ShapeDtypeStruct, (shape for shape, _ in shapes), dtypes)
-        if largest_integer(partial(every_part, program), structure.unflatten(leaves)) >= 2**31:
+        if largest_integer(program.every_part, structure.unflatten(leaves)) >= 2**31:
             raise LargeIntegers
 
 
@@ -93,12 +88,10 @@ def check_unchanged(program: Any, data: Tree) -> None:
 
 
 def _reading(program: Any, data: Tree) -> Reading:
-    while hasattr(program, "base"):
-        program = program.base
-    return Reading(jnp.result_type(float).name, fingerprint(partial(every_part, program), data))
+    return Reading(jnp.result_type(float).name, fingerprint(program.every_part, data))
 
 
-class _Reader(Running):
+class Reader(Running):
     """Records what each site is made of. Only a user's own distribution has code to trace."""
 
     def __init__(self, found: list[Tree]) -> None:
@@ -137,23 +130,21 @@ def _made_of(law: Law, value: Array) -> Tree:
 def every_part(program: Any, data: Tree) -> Tree:
     """Calls each of the program's functions, and returns all that they make. For tracing."""
     found: list[Tree] = []
-    recursion = (head := _Reader(found)).read(program, data)
+    recursion = Reader(found).read(program, data)
     row, carry, report = trees.take(recursion.rows, 0), recursion.start, None
     for step, proposal in (
         (recursion.first, recursion.first_proposal),
         (recursion.step, recursion.proposal),
     ):
         if proposal is not None:
-            laws, use = _Reader(found).read(proposal, carry, row)
-            found += [use, [_Reader(found).draw(name, law) for name, law in laws.items()]]
+            laws, use = Reader(found).read(proposal, carry, row)
+            found += [use, [Reader(found).draw(name, law) for name, law in laws.items()]]
         if step is not None:
-            carry, report = _Reader(found).read(step, jax.tree.map(jnp.asarray, carry), row)
+            carry, report = Reader(found).read(step, jax.tree.map(jnp.asarray, carry), row)
             found += [carry, report]
     if recursion.observe is not None:
-        _Reader(found).read(recursion.observe, jax.tree.map(jnp.asarray, carry), row)
-    theta = {name: site.value for name, site in head.latent.items()}
-    derived = program.derived(data, theta, trees.repeat(report, trees.length(recursion.rows)))
-    return found, recursion.rows, recursion.fixed, derived
+        Reader(found).read(recursion.observe, jax.tree.map(jnp.asarray, carry), row)
+    return found, recursion.rows, recursion.fixed
 
 
 @dataclass(frozen=True)

@@ -70,11 +70,15 @@ class Program(Protocol):
         ...
 
     def states(self, reports: Tree) -> Tree:
-        """The part of what the steps report that is for the user."""
+        """What a filter shows of the reports, whose leading axes are (time, particle)."""
         ...
 
-    def derived(self, data: Tree, theta: dict[str, Array], reports: Tree) -> dict[str, Array]:
-        """Deterministic values that need the whole path."""
+    def outputs(self, data: Tree, theta: dict[str, Array], reports: Tree) -> tuple[Any, Tree]:
+        """Of a whole path: the values to return with θ, and the states."""
+        ...
+
+    def every_part(self, data: Tree) -> Tree:
+        """All that the user's functions make, for `reading`."""
         ...
 
     def describe_time(self, index: int) -> str:

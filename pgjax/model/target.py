@@ -287,9 +287,8 @@ class ModelTarget(FeynmanKac):
 
     def outputs(self, theta: Theta, path: Tree) -> tuple[Theta, Tree]:
         """What the user gets of one draw: θ with all deterministic values, and the states."""
-        reports = self.at(theta).reports(path)
-        derived = self.program.derived(self.data, theta, reports)
-        return self.completed(theta) | derived, self.program.states(reports)
+        derived, states = self.program.outputs(self.data, theta, self.at(theta).reports(path))
+        return self.completed(theta) | derived, states
 
     def checked(self, theta: Theta, path: Tree | None) -> tuple[Theta, Tree]:
         """`theta` and `path` as arrays of the right types; an error if they do not fit."""

@@ -48,6 +48,17 @@ def digest(tree: Tree) -> str:
     return hasher.hexdigest()
 
 
+def holds_sites_as_written(folder: Any) -> bool:
+    """A folder that cannot be read is refused when it is opened."""
+    with contextlib.suppress(Exception):
+        return folder is not None and _as_written(archive.read(Path(folder) / _STATE))
+    return False
+
+
+def _as_written(state: dict[str, Any]) -> bool:
+    return bool(state.get("as_written", state["pgjax_format"] == 1))
+
+
 class Checkpoint:
     """Nothing is written until all that is stored has been read and found to match."""
 
@@ -132,6 +143,7 @@ class Checkpoint:
             return
         state = self._state | {
             "pgjax_format": FORMAT,
+            "as_written": _as_written(self._state),
             "precision": _precision(),
             "shapes": _shapes(target),
             "log_terms": _fingerprint(target, tally.run),

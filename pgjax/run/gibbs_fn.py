@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from pgjax import trees
 from pgjax.checks import check_system_size
-from pgjax.model.scan_model import scan_target
 from pgjax.run.numpyro_kernel import unusable
 from pgjax.smc.feynman_kac import Theta
 from pgjax.smc.gibbs import init, sweep
 from pgjax.smc.state import Status
+from pgjax.translation.target import numpyro_target
 
 
 def path_update(
@@ -24,8 +24,10 @@ def path_update(
     Give it the arguments that `mcmc.run` gets, and name those sites in `gibbs_sites`. After an
     unavailable sweep they are NaN, or the lowest integer.
     """
-    target = scan_target(model, model_args, model_kwargs)
-    layout = target.layout
+    target = numpyro_target(model, model_args, model_kwargs, as_written=True)
+    layout, program = target.layout, target.program
+    if program.path.axes:  # pyright: ignore[reportAttributeAccessIssue]
+        raise ValueError("path_update needs a path drawn inside a scan. Use ParticleGibbs.")
     if layout.is_simulator:
         raise ValueError("NUTS cannot move the parameters of a simulator. Use ParticleGibbs.")
     check_system_size(num_particles, layout.length)

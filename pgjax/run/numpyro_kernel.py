@@ -22,7 +22,6 @@ from pgjax.data import arrays
 from pgjax.data.labels import STATE
 from pgjax.distributions.coordinates import hull_bijector
 from pgjax.distributions.validity import Law
-from pgjax.model.scan_model import scan_target
 from pgjax.model.state_space import StateSpaceModel
 from pgjax.model.target import ModelTarget
 from pgjax.run.chunks import Run, advance
@@ -34,6 +33,8 @@ from pgjax.run.warmup import Warmup
 from pgjax.samplers.protocol import Batch, Chain, Sampler, Tuning, by_chain, with_own
 from pgjax.smc.feynman_kac import Theta, Update
 from pgjax.structure.noiseless import as_it_is, reducer
+from pgjax.translation.centred import Centred
+from pgjax.translation.target import numpyro_target
 
 _PILOT_CHAINS = 4
 _COMPARED, _APART = 100, 2.0  # iterations of the pilots, and an R-hat that slow mixing seldom gives
@@ -61,7 +62,7 @@ class ParticleGibbsState(NamedTuple):
     """An unavailable sweep sets `diverging`, and fills `z` with NaN or the lowest integer."""
 
     i: Array
-    z: Theta  # the latent sites, on their own scale
+    z: Theta  # by latent site; where the state is drawn in place of an innovation, the state
     accept_prob: Array  # whether θ moved; its mean is the acceptance rate
     path_change: Array  # the share of times at which the sweep renewed the path
     potential_energy: Array  # minus the joint log density
@@ -100,6 +101,7 @@ class ParticleGibbs(MCMCKernel):
             num_particles, method, resampling, guide, update, sampler, False
         ).checked()
         self._reduced: Callable[[ModelTarget], ModelTarget] = as_it_is
+        self._centred = False
         self._sample_fn = None  # `MCMC` reads this to learn whether `init` has run
 
     @property
@@ -151,7 +153,15 @@ class ParticleGibbs(MCMCKernel):
             arrays.check_precision(
                 [a for a in jax.tree.leaves((args, kwargs)) if getattr(a, "ndim", 0)]
             )
-            return scan_target(self._model, args, kwargs)
+            # Traced arguments cannot be checked, so they are taken as `init` took them.
+            traced = any(map(is_traced, jax.tree.leaves((args, kwargs))))
+            own = {
+                "as_written": bool(self._options.update),
+                "may_centre": self._centred or not traced,
+            }
+            target = numpyro_target(self._model, args, kwargs, **own)  # pyright: ignore[reportArgumentType]
+            self._centred = isinstance(target.program, Centred)
+            return target
         problem = pose(self._model, *args, **kwargs, reduce=False)
         arrays.check_precision(problem.observed[:2])
         return problem.build()

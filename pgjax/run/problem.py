@@ -1,14 +1,12 @@
 """A model of either kind with a user's data, checked and ready to run in either precision."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 
 from pgjax import trees
 from pgjax._xla.fingerprints import double_precision, precision_scope
@@ -20,10 +18,10 @@ from pgjax.model import unknowns
 from pgjax.model.conditioning import conditioned, past_of
 from pgjax.model.functions import parts_of
 from pgjax.model.identity import LargeIntegers
-from pgjax.model.scan_model import scan_target
 from pgjax.model.state_space import StateSpaceModel
 from pgjax.model.target import ModelTarget
 from pgjax.structure.noiseless import HiddenNoise, as_it_is, reducer
+from pgjax.translation.target import numpyro_target
 from pgjax.trees import Tree
 
 Model = StateSpaceModel | Callable[..., Any]
@@ -34,13 +32,30 @@ class Problem(NamedTuple):
     observed: Observed
     labels: Labels  # of the rows that have a state
     needs_double: bool = False  # if so, `build` may fail in 32 bits
+    steps: np.ndarray | None = None  # the row of each step, unless each row is one step
+
+    def by_row(self, values: np.ndarray, combine: np.ufunc) -> np.ndarray:
+        """From a last axis over steps. Rows before the first step take its value."""
+        if self.steps is None:
+            return values
+        first = self.steps[0]
+        rows = combine.reduce(
+            values.reshape(*values.shape[:-1], -1, self.steps[-1] + 1 - first), -2
+        )
+        return np.concatenate([rows[..., :1].repeat(first, -1), rows], -1)
 
 
 def pose(
-    model: Model, y: Any, inputs: Any = None, panel: bool = False, *, reduce: bool = True
+    model: Model,
+    y: Any,
+    inputs: Any = None,
+    panel: bool = False,
+    *,
+    reduce: bool = True,
+    as_written: bool = False,
 ) -> Problem:
     """To `reduce` takes noiseless coordinates out of the draws; it needs concrete data, and may
-    choose 64 bits."""
+    choose 64 bits. `as_written` keeps a NumPyro model's draws as its scan makes them."""
     if not isinstance(panel, bool | np.bool_):
         raise TypeError(f"panel must be True or False, not {panel!r}.")
     if not (isinstance(model, StateSpaceModel) or callable(model)):
@@ -49,7 +64,8 @@ def pose(
         raise ValueError("panel=True needs a StateSpaceModel, whose functions can take `unit`.")
 
     def posed() -> Problem:
-        kind: Any = _state_space if isinstance(model, StateSpaceModel) else _with_scan
+        kind: Any = partial(_numpyro, as_written=as_written)
+        kind = _state_space if isinstance(model, StateSpaceModel) else kind
         whole = in_the_form_that_fits(y, inputs, panel, partial(kind, model))
         reduced = reducer(whole.build) if reduce else as_it_is
         double = arrays.needs_double_precision(whole.observed[:2])
@@ -70,7 +86,7 @@ def once(build: Callable[[], ModelTarget]) -> Callable[[], ModelTarget]:
     return lambda: cached(precision_scope())
 
 
-def _with_scan(model: Callable[..., Any], observed: Observed) -> Problem:
+def _numpyro(model: Callable[..., Any], observed: Observed, as_written: bool) -> Problem:
     y, inputs, labels = observed
     gaps = arrays.may_have_gaps(y)
     if (row := _first_unknown(inputs)) is not None and gaps:
@@ -80,19 +96,14 @@ def _with_scan(model: Callable[..., Any], observed: Observed) -> Problem:
         )
 
     @once
-    def plain() -> ModelTarget:
-        given = (y,) if inputs is None else (y, inputs)
-        return scan_target(model, jax.tree.map(jnp.asarray, given), {}, gaps=gaps)
-
-    # A scan that is shorter than the series is taken to cover its last rows.
-    spare = len(labels.unit) - (length := plain().length)
-    steps = labels.after(spare) if spare >= 0 else Labels([pd.RangeIndex(length)])
-
     def build() -> ModelTarget:
-        target = plain()
-        return replace(target, program=replace(target.program, labels=replace(steps, skipped=0)))  # pyright: ignore[reportArgumentType]
+        given = jax.tree.map(jnp.asarray, (y,) if inputs is None else (y, inputs))
+        return numpyro_target(model, given, {}, gaps=gaps, labels=labels, as_written=as_written)
 
-    return Problem(build, observed, steps)
+    program: Any = (target := build()).program
+    count, length = program.num_rows(target.data), program.path.length
+    steps = np.arange(target.length) % length + count - length
+    return Problem(build, observed, program.labels(count), steps=steps)
 
 
 def _state_space(model: StateSpaceModel, observed: Observed) -> Problem:

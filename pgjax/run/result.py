@@ -30,7 +30,8 @@ def as_tree(store: Store, problem: Problem, target: ModelTarget) -> xr.DataTree:
     """The draws so far, with their data and diagnostics."""
     keep, tally, labels = store.keep, store.tally, problem.labels
     groups, sweeps = store.between(0, tally.draws), tally.draws * keep.thinning
-    rate = np.minimum(tally.changes / max(sweeps, 1), 1)
+    units = max(target.length // len(labels.unit), 1)  # in a plate
+    rate = np.minimum(problem.by_row(tally.changes, np.add) / max(units * sweeps, 1), 1)
     run, described = tally.run, tally.run.sampler.describe(target)
     health = examine(groups, rate, sweeps, labels, described.get("remedy", _REMEDY))
     complete = tally.draws == keep.num_draws

@@ -17,7 +17,7 @@ from pgjax.adaptation.options import Options
 from pgjax.checks import check_count, check_key
 from pgjax.model.diagnosis import SamplingError, explain
 from pgjax.model.target import ModelTarget
-from pgjax.run.checkpoint import Checkpoint, digest
+from pgjax.run.checkpoint import Checkpoint, digest, holds_sites_as_written
 from pgjax.run.chunks import Run, advance
 from pgjax.run.group import Chunk
 from pgjax.run.health import MixingWarning
@@ -111,7 +111,9 @@ def sample(
         shown(progress, int(length), keep.num_draws * keep.thinning) as bar,
         contextlib.ExitStack() as held,
     ):
-        problem = pose(model, y, inputs, panel)
+        # A user's update, and a checkpoint of format 1, know the path by the scan's own sites.
+        as_written = update is not None or holds_sites_as_written(checkpoint)
+        problem = pose(model, y, inputs, panel, as_written=as_written)
         with double_precision() if (double := problem.needs_double) else contextlib.nullcontext():
             first = problem.build()
             check_room(first, problem.labels, keep, 8 if jax.config.read("jax_enable_x64") else 4)

@@ -4,7 +4,6 @@ Such a draw has no density. Here only its noisy coordinates are drawn and the ot
 which leaves a model with a longer memory that every kernel can take.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,11 +15,8 @@ from jax import Array
 from numpyro import handlers
 
 from pgjax._xla.fingerprints import double_precision
-from pgjax.distributions.coordinates import support_bijector
+from pgjax.distributions.coordinates import arbitrary
 from pgjax.distributions.degenerate import Pattern, pattern_of
-from pgjax.distributions.draws import placeholder
-from pgjax.distributions.supports import feasible
-from pgjax.distributions.validity import Law
 from pgjax.model.inspection import layout_of
 from pgjax.model.program import Derived, Recursion, Step
 from pgjax.model.target import ModelTarget, Phase, Row
@@ -69,16 +65,6 @@ def _reduced(first: Patterns, later: Patterns, target: ModelTarget) -> ModelTarg
 @jax.jit
 def _patterns(model: ModelTarget) -> tuple[dict[str, Pattern], dict[str, Pattern]]:
     """Over all times, at an arbitrary θ and state. Each step checks that they still hold."""
-
-    def arbitrary(_: str, law: Law) -> Array:
-        if not jnp.issubdtype(placeholder(law).dtype, jnp.floating):
-            return placeholder(law)
-        try:
-            bijector = support_bijector(law)
-        except NotImplementedError:
-            return feasible(law)
-        shape = bijector.shape(law)
-        return bijector.transform(0.3 * jnp.cos(jnp.arange(math.prod(shape))).reshape(shape))
 
     steps = model.at({name: site.value for name, site in model.head(arbitrary)[0].latent.items()})
 

@@ -21,7 +21,7 @@ from tests.exact import (
     kalman_filter,
     kalman_smoother,
 )
-from tests.model import scan_models
+from tests.translation import scan_models
 
 pytestmark = pytest.mark.usefixtures("particles")
 

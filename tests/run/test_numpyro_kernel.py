@@ -17,8 +17,8 @@ from scipy import stats
 import pgjax
 from tests import models
 from tests.exact import assert_chain_gaussian, assert_chain_mean, kalman_smoother
-from tests.model import scan_models
-from tests.model.test_scan_model import Y, rolled_posterior
+from tests.translation import scan_models
+from tests.translation.test_scan_model import Y, rolled_posterior
 
 KEY = jax.random.key(0)
 

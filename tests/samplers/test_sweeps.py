@@ -8,20 +8,20 @@ import numpy as np
 import pytest
 
 import pgjax
-from pgjax.model.scan_model import scan_target
 from pgjax.samplers import Chain, ConditionalSMC, TwistedSMC, conditional_smc
 from pgjax.smc.blocks import Blocks
+from pgjax.translation.target import numpyro_target
 from pgjax.twisting.twisted import TwistedSteps
 from tests.exact import Mismatch, assert_gaussian
-from tests.model.scan_models import rolled
-from tests.model.test_scan_model import Y, rolled_posterior
+from tests.translation.scan_models import rolled
+from tests.translation.test_scan_model import Y, rolled_posterior
 
 # Blocks of four overhang the six times, and are longer than the memory of three.
 PAIRED_BLOCKS = TwistedSMC(ConditionalSMC(6, "backward", "killing", 4))
 
 
 def check(sampler):
-    target = scan_target(functools.partial(rolled), (Y,), {})  # new, so that it is traced afresh
+    target = numpyro_target(functools.partial(rolled), (Y,), {})  # new, so that it is traced afresh
     tuning = pgjax.Anchor(jnp.zeros((6, 1)), jnp.zeros((6, 0, 1)), jnp.zeros(0)), None
 
     def moved(pair):

@@ -9,18 +9,18 @@ from numpyro import handlers
 from numpyro.infer.util import log_density
 
 import pgjax
-from pgjax.model.scan_model import scan_target
 from pgjax.model.target import ModelTarget
+from pgjax.translation.target import numpyro_target
 from tests import models
 from tests.exact import Mismatch, assert_gaussian, kalman_smoother
-from tests.model.scan_models import ACCEPTED, LAGS, REFUSED, afterwards, rolled
+from tests.translation.scan_models import ACCEPTED, LAGS, REFUSED, afterwards, rolled
 
 Y = np.array([0.3, 1.4, 0.2, 2.1, 1.6, -0.5])
 
 
 @functools.cache
 def both_densities(model):
-    target = scan_target(model, (Y,), {})
+    target = numpyro_target(model, (Y,), {}, as_written=True)
     layout = target.layout
 
     @jax.jit
@@ -45,7 +45,7 @@ def test_the_log_density_is_numpyros(model, seed):
 
 @pytest.mark.parametrize("model", ACCEPTED, ids=lambda model: model.__name__)
 def test_the_memory_is_found(model):
-    assert scan_target(model, (Y,), {}).memory == ACCEPTED[model]
+    assert numpyro_target(model, (Y,), {}).memory == ACCEPTED[model]
 
 
 @pytest.mark.parametrize("case", REFUSED)
@@ -63,7 +63,7 @@ def rolled_posterior(y):
 
 
 def check_sweeps_keep_the_posterior(model):
-    target, exact = scan_target(model, (Y,), {}), rolled_posterior(Y)
+    target, exact = numpyro_target(model, (Y,), {}), rolled_posterior(Y)
 
     def two_sweeps(pair):
         state = pgjax.init(pair[0], target, {}, num_particles=4, path={"x": pair[1]})
@@ -87,8 +87,8 @@ def test_backward_weights_look_over_the_whole_memory(monkeypatch):
 
 def test_observations_after_the_scan_cost_a_constant_per_step():
     def operations(length):
-        target = scan_target(afterwards, (np.zeros(length),), {})
+        target = numpyro_target(afterwards, (np.zeros(length),), {})
         terms = jax.jit(target.log_terms).lower(target.layout.blank_theta(), target.blank_path())
         return terms.compile().cost_analysis()["flops"]
 
-    assert operations(2000) < 11 * operations(200)
+    assert operations(20_000) < 11 * operations(2000)

@@ -1,6 +1,6 @@
-"""Running a NumPyro model with its latent `scan` taken out."""
+"""Running a NumPyro model with each `scan` that has latent sites taken out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,11 @@ from numpyro import handlers
 from numpyro.primitives import Messenger
 
 from pgjax import trees
+from pgjax._xla import jaxprs
+from pgjax._xla.tracing import is_traced
+from pgjax.distributions.draws import placeholder
 from pgjax.model.simulator import Running, idle_key
+from pgjax.model.sites import total_log_density
 from pgjax.model.substeps import Passes, check_handlers
 from pgjax.trees import Tree
 
@@ -20,41 +24,42 @@ class Scan(NamedTuple):
     start: Tree
     rows: tuple[Array, Tree]
     sites: list[str]  # the latent ones
+    results: tuple[Tree, Tree]  # the shapes of the last carry and of the outputs
+    captured: list[Array]  # what the body reads from around it
+    carried: dict[int, int]  # the outputs that are a leaf of the new carry, and which
 
 
 class Interception(Messenger):
-    """Replaces the one scan that has latent sites by placeholders for its results.
+    """Gives the model `answer(scan)` for each scan that has latent sites; by default zeros.
 
-    `replace` may exchange them for other (last carry, outputs). Sites named in `hidden` reach no
-    outer handler.
+    Sites named in `hidden` reach no outer handler, and are zero unless observed.
     """
 
     def __init__(
-        self, replace: Callable[[Tree], Tree] = lambda results: results, hidden: Any = ()
+        self,
+        answer: Callable[[Scan], Tree] = lambda scan: trees.zeros(scan.results),
+        hidden: Collection[str] = (),
     ) -> None:
         super().__init__()
-        self._replace, self._hidden = replace, hidden
-        self.scan: Scan | None = None
+        self._answer, self._hidden = answer, hidden
+        self._scans: list[Scan] = []
 
-    def run(self, model: Callable[[], Any]) -> Scan:
+    def run(self, model: Callable[[], Any]) -> list[Scan]:
         with self:
             model()
-        if self.scan is None:
-            raise ValueError(
-                "The model has no latent site inside numpyro.contrib.control_flow.scan, so it has "
-                "no hidden path. Draw the states in a scan, or use NUTS."
-            )
-        return self.scan
+        return self._scans
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        if msg.get("name") in self._hidden:
+        if msg["type"] in ("sample", "deterministic") and msg["name"] in self._hidden:
             msg["stop"] = True
+            if msg["value"] is None:
+                msg["value"] = placeholder(msg["fn"].expand_by(msg["kwargs"]["sample_shape"]))
         if msg["type"] != "control_flow":
             return
         msg["stop"] = True
         passes = Passes.of(msg)
         function, start, inputs, length, reverse, sources = passes
-        body = _conditioned(function, sources, length)
+        body = conditioned_body(function, sources, length)
         rows, names = (jnp.arange(length), inputs), {}
 
         def one_step(carry: Tree, row: Tree) -> Tree:
@@ -62,33 +67,35 @@ class Interception(Messenger):
             results = sites.run(body, carry, row)
             latent = list(sites.latent) or ["a simulator"] * bool(sites.parts)
             names.update(latent=latent, observed=[site.name for site in sites.observed])
-            return results
+            return results, sites.values, sites.deterministic, total_log_density(sites.observed)
 
-        last, outputs = jax.eval_shape(one_step, start, trees.row_shapes(rows))
+        graph = jaxprs.trace(one_step, start, trees.row_shapes(rows))
         if not names["latent"]:
             return  # an ordinary loop: NumPyro runs it, and then reports its sites as usual
-        self._check(names["latent"], names["observed"], reverse)
-        self.scan = Scan(body, start, rows, names["latent"])
-        last, outputs = self._replace(
-            (trees.zeros(last), trees.repeat(trees.zeros(outputs), length))
-        )
-        msg["value"] = passes.answer(last, outputs)
-
-    def _check(self, latent: list[str], observed: list[str], reverse: bool) -> None:
-        if self.scan is not None:
-            raise ValueError(
-                f"Sites {self.scan.sites} and {latent} are drawn in separate scans, and pgjax "
-                "samples one path. Draw them all in one scan."
-            )
         if reverse:
             raise ValueError(
-                f"Sites {latent} are in a scan with reverse=True. Reverse the data instead, and "
-                "scan forwards."
+                f"Sites {names['latent']} are in a scan with reverse=True. Reverse the data "
+                "instead, and scan forwards."
             )
-        check_handlers(self, latent, observed)
+        check_handlers(self, names["latent"], names["observed"])
+        last, outputs = graph.shapes[0]
+        stacked = jax.tree.map(lambda s: jax.ShapeDtypeStruct((length, *s.shape), s.dtype), outputs)
+        count, atoms = len(jax.tree.leaves(last)), graph.outputs
+        carried = {
+            k: i
+            for k in range(len(jax.tree.leaves(outputs)))
+            for i in range(count)
+            if atoms[count + k] is atoms[i]
+        }
+        captured = [value for value in graph.constants.values() if is_traced(value)]
+        scan = Scan(body, start, rows, names["latent"], (last, stacked), captured, carried)
+        self._scans.append(scan)
+        msg["value"] = passes.answer(*self._answer(scan))
 
 
-def _conditioned(function: Callable[..., Any], sources: list[tuple[str, Any]], length: int) -> Any:
+def conditioned_body(
+    function: Callable[..., Any], sources: list[tuple[str, Any]], length: int
+) -> Any:
     """The body, with the values that `condition` and `substitute` around the scan give it."""
 
     def body(carry: Tree, row: tuple[Array, Tree]) -> tuple[Tree, Tree]:

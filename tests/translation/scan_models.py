@@ -201,7 +201,7 @@ def exponential_smoothing(y):
 ACCEPTED = {
     inside: 1,
     rolled: 3,
-    running_sum: None,
+    running_sum: 1,
     afterwards: 1,
     hidden_markov: 1,
     conditioned: 1,
@@ -253,15 +253,22 @@ def _subsampled(y):
         walk(len(y))
 
 
+def _centred_walk(y):
+    x = sample("x", dist.GaussianRandomWalk(1.0, len(y)))
+    sample("y", dist.Normal(x - x.mean()), obs=y)
+
+
+def _closing_over(y):
+    x = walk(len(y))[1]
+    scan(lambda z, t: (sample("z", dist.Normal(z + x[t])), None), 0.0, jnp.arange(len(y)))
+
+
 # With what the refusal must say.
 REFUSED = {
-    "differences": (_observing(lambda _, x: x[1:] - x[:-1]), "'y'.*inside the scan"),
-    "cumulative sum": (_observing(lambda _, x: jnp.cumsum(x)[1:]), "'y'.*inside the scan"),
     "centred": (_observing(lambda _, x: x[1:] - x.mean()), "'y'.*inside the scan"),
-    "chosen times": (_observing(lambda _, x: x[np.array([0, 0, 1, 2, 3])]), "'y'.*inside the scan"),
-    "last carry": (_observing(lambda last, _: last), "'y'.*last carry"),
+    "centred walk": (_centred_walk, "'y'.*far apart.*NUTS"),
+    "closed over": (_closing_over, "'z'.*rows"),
     "latent after": (lambda y: sample("next", dist.Normal(walk(3)[0])), "'next'.*Predictive"),
-    "two scans": (lambda y: walk(3, walk(3)[0], name="z"), "'x'.*'z'.*one scan"),
     "reverse": (lambda y: walk(3, reverse=True), "'x'.*reverse=True"),
     "mask": (_under(lambda: handlers.mask(mask=False)), "mask.*'x'.*inside"),
     "scale": (_under(lambda: handlers.scale(scale=2.0)), "scale.*'x'.*inside"),
@@ -271,6 +278,6 @@ REFUSED = {
     "cond": (lambda y: cond(True, lambda _: walk(3), lambda _: walk(3), None), "cond.*jnp.where"),
     "short condition": (_short_condition, "'x'.*Predictive"),
     "subsampling": (_subsampled, "'rows'.*subsample_size"),
-    "smoothing": (exponential_smoothing, "no latent site inside.*NUTS"),
-    "no scan": (lambda y: sample("a", dist.Normal()), "no latent site inside"),
+    "smoothing": (exponential_smoothing, "no hidden path.*NUTS"),
+    "no scan": (lambda y: sample("a", dist.Normal()), "no hidden path"),
 }

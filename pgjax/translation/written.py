@@ -1,0 +1,106 @@
+"""A NumPyro model with its arguments, of which as many arrays as possible are data."""
+
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro import handlers
+
+from pgjax import trees
+from pgjax._xla.tracing import is_traced
+from pgjax.data.labels import Labels
+from pgjax.distributions.validity import parts
+from pgjax.model.identity import Reader, stamped
+from pgjax.translation.interception import Interception, Scan
+from pgjax.trees import Tree
+
+_DATA = object()
+
+
+@dataclass(frozen=True)
+class Written:
+    model: Callable[..., Any]
+    structure: Any
+    arguments: tuple[Any, ...] = field(compare=False)  # `reading` stands for them
+    places: tuple[int, ...]  # of the data among those
+    gaps: bool  # whether an observed NaN is missing
+    rows: int | None  # of the series, if results are to be laid out by its times
+    labels: Labels | None = field(compare=False)
+    reading: Any = field(default_factory=object)
+
+    def bound(self, data: list[Array]) -> functools.partial[Any]:
+        rest = iter(data)
+        leaves = [next(rest) if leaf is _DATA else leaf for leaf in self.arguments]
+        args, kwargs = jax.tree.unflatten(self.structure, leaves)
+        return functools.partial(self.with_gaps(self.model), *args, **kwargs)
+
+    def with_gaps(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return handlers.infer_config(function, _presence) if self.gaps else function
+
+    def every_part(self, data: list[Array]) -> Tree:
+        found: list[Tree] = []
+
+        def answer(scan: Scan) -> Tree:
+            results = Reader(found).read(
+                self.with_gaps(scan.body), scan.start, trees.take(scan.rows, 0)
+            )
+            found.extend([results, scan.rows])
+            return results[0], trees.repeat(results[1], len(scan.rows[0]))
+
+        Reader(found).read(Interception(answer).run, self.bound(data))
+        return found
+
+
+def written(
+    model: Callable[..., Any],
+    given: Tree,
+    gaps: bool,
+    labels: Labels | None,
+    fixed: Collection[int],
+) -> tuple[Written, list[Array]]:
+    """`given` is (args, kwargs). Leaves at the `fixed` places reach the model as they are, as does
+    any array that it cannot take traced, because it computes with it in NumPy."""
+    leaves, structure = jax.tree.flatten(given)
+    traced = {i for i, leaf in enumerate(leaves) if is_traced(leaf)}
+    arrays = {i for i, leaf in enumerate(leaves) if _is_numeric(leaf) and i not in fixed} - traced
+
+    def attempt(places: set[int]) -> tuple[Written, list[Array]]:
+        own = tuple(sorted(places | traced))
+        kept = tuple(_DATA if i in own else _snapshot(leaf) for i, leaf in enumerate(leaves))
+        data = [jnp.array(leaves[i]) for i in own]
+        rows = labels and len(labels.unit)
+        return stamped(Written(model, structure, kept, own, gaps, rows, labels), data), data
+
+    try:
+        return attempt(arrays)
+    except (TypeError, IndexError, AttributeError, ValueError):
+        if not arrays:
+            raise
+    places, found = set(), attempt(set())
+    for place in sorted(arrays):
+        try:
+            found, places = attempt(places | {place}), places | {place}
+        except (TypeError, IndexError, AttributeError, ValueError):
+            continue
+    return found
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype.kind in "biuf" and leaf.ndim > 0
+
+
+def _snapshot(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def _presence(site: dict[str, Any]) -> dict[str, Array]:
+    observed = site.get("value") is not None and not any(
+        isinstance(law, dist.Unit) for law in parts(site["fn"])
+    )
+    return {"present": ~jnp.isnan(site["value"])} if observed else {}
