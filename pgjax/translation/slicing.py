@@ -11,7 +11,7 @@ import numpy as np
 from pgjax._xla import jaxprs
 from pgjax._xla.tracing import eval_context
 from pgjax.translation import batching
-from pgjax.translation.stream import Node, Series, Stream, Table
+from pgjax.translation.stream import Node, Now, Series, Stream, Table, filled
 
 Known = Callable[[Any], Any]  # an atom's value; None if it depends on a draw
 
@@ -27,7 +27,10 @@ _MOVING = {
 
 def follow(stream: Stream, equation: Any, known: Known) -> list[Series | None]:
     return (
-        _batched(stream, equation) or _moved(stream, equation, known) or at_once(stream, equation)
+        _batched(stream, equation)
+        or _moved(stream, equation, known)
+        or _banded(stream, equation, known)
+        or at_once(stream, equation)
     )
 
 
@@ -58,6 +61,42 @@ def _batched(stream: Stream, equation: Any) -> list[Series | None] | None:
                 for k in range(len(equation.outvars))
             ]
     return None
+
+
+def _banded(stream: Stream, equation: Any, known: Known) -> list[Series | None] | None:
+    """A product with a constant matrix of which each row reads few times, as a spline's does."""
+    if equation.primitive.name != "dot_general":
+        return None
+    side = int(not stream.of(equation.invars[0]))
+    (summed, batch), atom = equation.params["dimension_numbers"], equation.invars[side]
+    series, other = stream.series[atom], equation.invars[1 - side]
+    if batch[0] or tuple(summed[side]) != (series.axis,) or other.aval.ndim != 2:
+        return None
+    if (matrix := known(other)) is None:
+        return None
+    matrix = np.moveaxis(np.asarray(matrix), summed[1 - side][0], 1)
+    if not 0 < (width := np.count_nonzero(matrix, 1).max()) <= stream.reach:
+        return None
+    columns = np.argsort(matrix == 0, 1, kind="stable")[:, :width]
+    weights = np.take_along_axis(matrix, columns, 1)
+    columns, result = np.where(weights == 0, -1, columns), equation.outvars[0].aval
+    axis, inner = 0 if side else result.ndim - 1, summed[side][0]
+
+    def read(table: Table) -> Node:
+        asked = np.where(table[..., None] < 0, -1, columns[table]).reshape(len(table), -1)
+        if asked.max() < 0:
+            shape = (*result.shape[:axis], table.shape[1], *result.shape[axis + 1 :])
+            return lambda _: jnp.zeros(shape, result.dtype)
+        own, part = stream.listed(weights[filled(table)]), stream.pull(atom, inner, asked)
+
+        def node(now: Now) -> Any:
+            values = jnp.moveaxis(now(part), inner, -1)
+            values = values.reshape(*values.shape[:-1], -1, width)
+            return jnp.moveaxis((values * now(own)).sum(-1).astype(result.dtype), -1, axis)
+
+        return node
+
+    return [Series(axis, np.where(columns < 0, -1, series.steps[columns]).max(1), read)]
 
 
 def _moved(stream: Stream, equation: Any, known: Known) -> list[Series | None] | None:

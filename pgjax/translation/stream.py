@@ -176,7 +176,7 @@ class Stream:
         """This step's row of `array`."""
         if is_still(array):
             return lambda _: array[0]
-        array = array if array.dtype == bool else array.astype(np.int32)
+        array = array.astype(np.int32) if array.dtype.kind == "i" else array
         if (key := (array.dtype.kind, array.shape, array.tobytes())) not in self._planned:
             self._planned[key] = self.row(self.each_step(lambda _: jnp.asarray(array)))
         return self._planned[key]

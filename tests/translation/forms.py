@@ -131,6 +131,19 @@ def picked(y):
     _see(jnp.cumsum(0.5 * _shocks(15))[times], y)
 
 
+def spline(y):
+    """Seven knots, of which each time lies between two."""
+    basis = np.maximum(1 - np.abs(np.linspace(0, 6, len(y))[:, None] - np.arange(7)), 0)
+    _see(basis @ jnp.cumsum(_scale() * _shocks(7)), y)
+
+
+def delay_matrix(y):
+    delays = sum(w * np.eye(len(y), k=k) for k, w in ((1, 0.7), (2, 0.3)))
+    with plate("series", 2):
+        x = sample("x", dist.GaussianRandomWalk(_scale(), len(y)))
+    _see(jnp.exp(x) @ delays, y)
+
+
 def table(y):
     """Groups by years, read in long form."""
     years = jnp.pad(jnp.cumsum(0.5 * _shocks(9)), (1, 0))
@@ -230,6 +243,8 @@ FORMS = {
     weekly: ("Centred", None, False),
     totals: ("Unrolled", 1, True),
     picked: ("Centred", 1, True),
+    spline: ("Centred", 1, True),
+    delay_matrix: ("Centred", 1, True),
     table: ("Centred", 1, True),
     several_series: ("Centred", 1, True),
     two_scans: ("Unrolled", 1, True),
