@@ -56,7 +56,7 @@ def holds_sites_as_written(folder: Any) -> bool:
 
 
 def _as_written(state: dict[str, Any]) -> bool:
-    return bool(state.get("as_written", state["pgjax_format"] == 1))
+    return bool(state.get("as_written", state.get("pgjax_format") == 1))
 
 
 class Checkpoint:

@@ -107,7 +107,7 @@ def test_an_ar3_with_a_rolled_carry():
 def test_a_running_sum_through_sample(particles):
     fit = pgjax.sample(KEY, scan_models.running_sum, list(Y), progress=False)
     exact = kalman_smoother(models.linear(len(Y), 0.0, 1.0, 0.49, 1.0, 1.0), Y)
-    assert fit.attrs["method"] == "trace"
+    assert fit.attrs["method"] == "backward"  # the sum is drawn in place of its innovation
     assert_chain_gaussian(fit.states["level"], exact.mean, exact.covariance)
 
 
