@@ -43,6 +43,9 @@ PARTS = {
     "Through NumPyro": Part(
         "numpyro_kernel", "--only counts --keys 1 --warmup 10 --draws 20", published=(_PUBLISHED,)
     ),
+    "Forms of NumPyro models": Part(
+        "numpyro_forms", "--only level-and-slope --keys 1 --warmup 20 --draws 20"
+    ),
     "Sweep cost": Part(
         "sweeps",
         "--particles 4 --chains 1 --length 10 --work 100",

@@ -28,7 +28,7 @@ class Problem(NamedTuple):
 
     def with_scan(self, y: Array, inputs: Array | None) -> None:
         """The same model as a NumPyro user writes it, with the first state before the scan."""
-        model, p = self.model, _draw(self.model.prior)
+        model, p = self.model, draw(self.model.prior)
 
         def step(x: Array, now: tuple[Array, Any]) -> tuple[Array, None]:
             x = numpyro.sample("x", model.transition(p, x, now[1]))
@@ -38,7 +38,7 @@ class Problem(NamedTuple):
         scan(step, numpyro.sample("before", model.initial(p, None)), (y, inputs))
 
 
-def _draw(prior: dict[str, dist.Distribution]) -> dict[str, Array]:
+def draw(prior: dict[str, dist.Distribution]) -> dict[str, Array]:
     return {name: numpyro.sample(name, law) for name, law in prior.items()}
 
 
@@ -66,7 +66,7 @@ def _latent_ar1(
         return dist.Normal(mean + phi * (x - mean), p["sigma"])
 
     def non_centred() -> None:
-        p = _draw(prior)
+        p = draw(prior)
         mean, phi = mean_and_phi(p)
         shocks = p["sigma"] * numpyro.sample("shocks", dist.Normal(jnp.zeros(len(y))))
         shocks = shocks.at[0].multiply(lax.rsqrt(1 - phi**2))
@@ -125,7 +125,7 @@ def theta_logistic(y: np.ndarray) -> Problem:
         return dist.Normal(x, p["precision"][1] ** -0.5)
 
     def centred() -> None:
-        p = _draw(prior)
+        p = draw(prior)
         x = numpyro.sample("x", dist.Normal(jnp.zeros(len(y))).mask(False))
         steps = transition(p, x[:-1], None).log_prob(x[1:]).sum()
         numpyro.factor("dynamics", dist.Normal().log_prob(x[0]) + steps)
@@ -148,7 +148,7 @@ def trend(y: np.ndarray) -> Problem:
     )
 
     def non_centred() -> None:
-        sd = _draw(prior)["sd"]
+        sd = draw(prior)["sd"]
         noise = numpyro.sample("shocks", dist.Normal(jnp.zeros((len(y), 2))))
         shocks = (sd * noise).at[0].set(first.loc + first.scale * noise[0])
         slope = jnp.cumsum(shocks[:, 1])
@@ -200,7 +200,7 @@ def hidden_markov(states: int, length: int) -> Problem:
     )
 
     def summed() -> None:
-        p = _draw(prior)
+        p = draw(prior)
         scores = dist.Normal(p["means"], p["sd"]).log_prob(y[:, None])
         top = lax.stop_gradient(scores.max(1, keepdims=True))
 
