@@ -1,1 +1,1 @@
-"""From a user's functions or NumPyro model to one `FeynmanKac` target."""
+"""From a user's functions, or any program of steps, to one `FeynmanKac` target."""

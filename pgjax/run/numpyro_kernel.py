@@ -78,9 +78,9 @@ class ParticleGibbsState(NamedTuple):
 class ParticleGibbs(MCMCKernel):
     """`MCMC(ParticleGibbs(model))` in place of `MCMC(NUTS(model))`.
 
-    `model` is a NumPyro model whose hidden path is drawn in `numpyro.contrib.control_flow.scan`,
-    or a `StateSpaceModel`, which is run as `mcmc.run(key, y, inputs)`. The options are those of
-    `sample`.
+    `model` is a NumPyro model whose hidden path is a random walk, is drawn in a `scan`, or is a
+    recursion over innovations. A `StateSpaceModel` is run as `mcmc.run(key, y, inputs)`. The
+    options are those of `sample`.
     """
 
     def __init__(

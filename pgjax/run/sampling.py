@@ -64,8 +64,8 @@ def sample(
 
     Args:
         key: a JAX key. The same key gives the same draws.
-        model: a `StateSpaceModel`, or a NumPyro model with a `scan`, which is called as `model(y)`
-            or `model(y, inputs)`.
+        model: a `StateSpaceModel`, or a NumPyro model with a hidden path, which is called as
+            `model(y)` or `model(y, inputs)`.
         y: the series, with time first and NaN for gaps; a dict or table if it has named parts.
         inputs: an array or pytree with one row for each time, which the model sees as `u`.
         num_chains: how many chains to run.
