@@ -17,6 +17,14 @@ _MOST_PASSES = 32  # of a loop in one step
 _CUMULATIVE = {"cumsum": (jnp.add, 0), "cumprod": (jnp.multiply, 1)}
 
 
+def passes_of(stream: Stream, equation: Any) -> int:
+    """Zero unless it is a loop whose rows depend on the path."""
+    if equation.primitive.name in _CUMULATIVE:
+        return equation.invars[0].aval.shape[equation.params["axis"]]
+    rows = jaxprs.scan_operands(equation, equation.invars)[2] if jaxprs.is_scan(equation) else []
+    return equation.params["length"] if any(map(stream.of, rows)) else 0
+
+
 def loop_of(stream: Stream, equation: Any) -> "Loop | None":
     """None unless it runs forwards along time, with few passes for each step."""
     name, params = equation.primitive.name, equation.params

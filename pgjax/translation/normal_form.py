@@ -13,6 +13,9 @@ from pgjax.translation.batching import ELEMENTWISE
 from pgjax.translation.recording import among, read
 
 
+_UPDATES = {"scatter-add": (jnp.add, 0), "scatter-mul": (jnp.multiply, 1)}
+
+
 def normal_form(graph: jaxprs.Graph, holes: list[Any]) -> jaxprs.Rewrite:
     latent = jaxprs.downstream(holes, graph.equations)
 
@@ -22,6 +25,8 @@ def normal_form(graph: jaxprs.Graph, holes: list[Any]) -> jaxprs.Rewrite:
             return None
         if name == "custom_jvp_call":
             return _opened(equation, operands)
+        if name in _UPDATES:
+            return _updated(equation, *operands)
         if name == "conv_general_dilated":
             return _windows(*operands, **equation.params)
         if jaxprs.is_scan(equation) and not equation.params["reverse"]:
@@ -42,6 +47,16 @@ def _opened(equation: Any, operands: list[Any]) -> list[Any] | None:
     if any(e.primitive.name not in plain for e in jaxprs.nested(closed.jaxpr.eqns)):
         return None
     return jaxprs.call(closed, operands, inner)
+
+
+def _updated(equation: Any, array: Array, places: Array, updates: Array) -> list[Any]:
+    """`array.at[places].add(updates)`, as a sum with zeros among which the updates stand."""
+    (combine, neutral), params = _UPDATES[equation.primitive.name], equation.params
+    blank = jnp.full_like(array, neutral)
+    if not params["unique_indices"]:
+        return [combine(array, jaxprs.apply(equation, [blank, places, updates])[0])]
+    numbers, mode = params["dimension_numbers"], params["mode"]
+    return [combine(array, lax.scatter(blank, places, updates, numbers, mode=mode))]
 
 
 def _windows(signal: Array, kernel: Array, **params: Any) -> list[Any] | None:

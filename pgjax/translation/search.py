@@ -29,7 +29,7 @@ def find_path(whole: Whole, data: Any, beside_scan: bool) -> Plan:
                 best = plan
                 break
         except ValueError:
-            if plan.loops:
+            if plan.loops or plan.recurs:
                 raise
     if best is None:
         raise ValueError(

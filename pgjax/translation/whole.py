@@ -15,7 +15,7 @@ from numpyro import handlers
 from pgjax.model.sites import unmasked
 from pgjax.translation import slicing, terms
 from pgjax.translation.interception import Interception, Scan
-from pgjax.translation.loops import Loop, loop_of
+from pgjax.translation.loops import Loop, loop_of, passes_of
 from pgjax.translation.normal_form import normal_form
 from pgjax.translation.recording import Entry, Hole, Record, Recorder, among
 from pgjax.translation.stream import CouplesTimes, Line, Node, Now, Stream
@@ -75,6 +75,7 @@ class Plan:
         parameters = [e.value for name, e in whole.latent.items() if name not in self.axes]
         self.stream = Stream(whole, length, parameters, reach)
         self.loops: list[Loop] = []
+        self.recurs = False  # whether a loop of the path's length reads it, in steps or not
         self.scans: dict[int, Loop] = {}  # those with latent sites
         self.names: dict[int, list[str]] = {}  # of their sites, once a step has run
         self.sites: dict[str, Line] = {}
@@ -138,6 +139,7 @@ class Plan:
         return value
 
     def _add_equation(self, equation: Any) -> None:
+        self.recurs |= abs(passes_of(self.stream, equation) - self.length) <= self.length // 4
         if loop := loop_of(self.stream, equation):
             self.loops.append(loop)
             found = [*loop.last, *loop.outputs][-len(equation.outvars) :]

@@ -59,6 +59,12 @@ def stationary(y):
     sample("y", dist.Normal(0.0, jnp.exp(h / 2)), obs=y)
 
 
+def updated_in_place(y):
+    steps = (_scale() * _shocks(len(y))).at[0].multiply(3.0).at[1:4].add(0.5)
+    level = jnp.cumsum(steps)
+    _see(level.at[np.array([2, 2, 5])].add(sample("jump", dist.Normal())).at[1:].add(level[:-1]), y)
+
+
 def observed_in_the_scan(y):
     sigma, shocks = _scale(), sample("shocks", dist.StudentT(4).expand([len(y)]).to_event(1))
 
@@ -232,6 +238,7 @@ FORMS = {
     cumulative: ("Centred", 1, True),
     after_a_start: ("Centred", 1, True),
     stationary: ("Centred", 1, True),
+    updated_in_place: ("Centred", 1, True),
     observed_in_the_scan: ("Centred", 1, True),
     looked_up: ("Centred", 1, True),
     level_and_slope: ("Centred", 1, True),

@@ -264,7 +264,13 @@ def _closing_over(y):
 
 
 # With what the refusal must say.
+def _centred_steps(y):
+    steps = sample("steps", dist.Normal().expand([len(y)]))
+    sample("y", dist.Normal(jnp.cumsum(steps - steps.mean())), obs=y)
+
+
 REFUSED = {
+    "centred steps": (_centred_steps, "'y'.*far apart.*reduce_sum.*NUTS"),
     "centred": (_observing(lambda _, x: x[1:] - x.mean()), "'y'.*inside the scan"),
     "centred walk": (_centred_walk, "'y'.*far apart.*NUTS"),
     "closed over": (_closing_over, "'z'.*rows"),
