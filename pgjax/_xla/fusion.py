@@ -71,6 +71,14 @@ def stored(tree: Tree) -> Tree:
     return computed_once(tree) if on_cpu() else tree
 
 
+def anew(tree: Tree) -> Tree:
+    """Real arrays in buffers of their own, for a branch of `lax.cond` to return.
+
+    If a branch returns what a scan has stacked, XLA may copy all of that at each step of the scan.
+    """
+    return jax.tree.map(lambda a: a * lax.optimization_barrier(jnp.ones((), a.dtype)), tree)
+
+
 def computed_once(tree: Tree) -> Tree:
     """Computed again inside each consumer, a sum could be added in another order."""
     return jax.tree.map(lax.optimization_barrier, tree)

@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from pgjax import trees
 from pgjax._xla import jaxprs
-from pgjax._xla.fusion import stored
+from pgjax._xla.fusion import anew, stored
 from pgjax._xla.loops import Mode, scan
 from pgjax._xla.reductions import reduced, smaller
 from pgjax.likelihoods.protocol import lanes_of
@@ -146,8 +146,8 @@ def _passes(
     rough = lax.stop_gradient(found)
     exact = lax.cond(
         (least > _SAFE).all() & jnp.isfinite(rough[0].sum()),
-        lambda: rough,
-        lambda: lax.stop_gradient(over_time(in_logs, (ones, ones[0]), rows)[1]),
+        lambda: anew(rough),
+        lambda: anew(lax.stop_gradient(over_time(in_logs, (ones, ones[0]), rows)[1])),
     )
     return found, exact
 
