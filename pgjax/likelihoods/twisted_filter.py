@@ -29,6 +29,7 @@ from pgjax.twisting.expansion import Gaussian
 from pgjax.twisting.twisted import TwistedSteps, steps_in_lane
 
 _BITS = 4  # for each particle's parent, in one integer
+_LARGEST_LOOKAHEAD = 1e3  # between particles
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +78,7 @@ def _filter(
     # Between two resamplings the look-aheads cancel, so they are weighed only there.
     def resampled(cloud: Tree, row: Tree, uniform: Array) -> tuple[Tree, Array]:
         carries, log_weights, (total, lost) = cloud
-        ahead = [steps.log_lookahead(row.now, carry) for carry in carries]
+        ahead = _moderate([steps.log_lookahead(row.now, carry) for carry in carries])
         log_weights = [w + h for w, h in zip(log_weights, ahead, strict=True)]
         parents, term = _systematic(log_weights, uniform, pinned)
         kept = [_chosen(parent, list(zip(carries, ahead, strict=True))) for parent in parents]
@@ -112,6 +113,13 @@ def _filter(
     slots = scan(back, last, stored(parents[::stride]), reverse=True, mode="wide")[1]
     path = _chosen(stored(jnp.repeat(slots, stride)[: len(times)]), draws)
     return jnp.stack([total, lost + term]), path
+
+
+def _moderate(ahead: list[Array]) -> list[Array]:
+    """Any look-ahead is exact, but a huge one would round away the weight that it is added to."""
+    ahead = [finite(h, -jnp.inf) for h in ahead]
+    top = finite(functools.reduce(larger, ahead))
+    return [larger(h - top, jnp.asarray(-_LARGEST_LOOKAHEAD, h.dtype)) for h in ahead]
 
 
 def _systematic(

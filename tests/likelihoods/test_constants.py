@@ -1,14 +1,17 @@
 """Each likelihood is log p(y | θ) itself, and its path follows the posterior."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from scipy import stats
 
 import pgjax
+from pgjax.likelihoods import twisted_filter
 from pgjax.likelihoods.forward_algorithm import ForwardAlgorithm
 from pgjax.likelihoods.laplace import Laplace
 from pgjax.likelihoods.particle_filter import ParticleFilter
+from pgjax.likelihoods.twisted_filter import TwistedFilter
 from tests.exact import assert_gaussian, forward_backward
 
 Y, THETA = np.array([0.3, 1.4, -0.2, 2.0]), {"sd": np.float32(0.8)}
@@ -52,3 +55,30 @@ def test_the_forward_algorithm_is_exact():
     np.testing.assert_allclose(
         found, forward_backward(np.full(2, 0.5), matrix, table)[1], rtol=1e-5
     )
+
+
+def highest_far_estimate():
+    """Of a probability, where the look-ahead dwarfs the weights: the noise is next to none."""
+    model = pgjax.StateSpaceModel(
+        {"mean": dist.Normal(), "sd": dist.HalfNormal()},
+        lambda p, u: dist.Normal(0, p["sd"]),
+        lambda p, x, u: dist.Normal(x, p["sd"]),
+        lambda p, x, u: dist.Poisson(jnp.exp(p["mean"] + x)),
+    )
+    rng = np.random.default_rng(0)
+    target, sizes = model.condition(rng.poisson(7, 100)), rng.uniform(10, 80, (2, 256))
+    thetas = {"mean": jnp.asarray(-sizes[0]), "sd": jnp.exp(-sizes[1])}
+    slope = rng.normal([[-1.0], [0.0]], 0.1, (100, 2, 1))
+    twisted = pgjax.guide(target, pgjax.Anchor(rng.normal(2, 0.1, (100, 1)), slope, np.zeros(2)))
+
+    def estimates(thetas):
+        gaussians = jax.vmap(lambda theta: twisted.gaussian(theta, "wide"), out_axes=1)(thetas)
+        return TwistedFilter(target, gaussians, 2, 12).weigh(KEYS[0], thetas).log_terms.sum(1)
+
+    return np.nanmax(jax.jit(estimates)(thetas))
+
+
+def test_a_twisted_filter_has_no_false_peak_far_from_its_anchor(monkeypatch):
+    assert -np.inf < highest_far_estimate() < -100
+    monkeypatch.setattr(twisted_filter, "_moderate", lambda ahead: ahead)
+    assert highest_far_estimate() > 0
