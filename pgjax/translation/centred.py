@@ -29,8 +29,8 @@ _IN_PLACE = jaxprs.ELEMENTWISE | {"reshape", "squeeze", "broadcast_in_dim", "sli
 # A formula of these is zero almost nowhere if it is not zero at some arbitrary point.
 _SMOOTH = frozenset(
     """abs add broadcast_in_dim concatenate convert_element_type copy cos div dynamic_slice exp
-    expm1 gather integer_pow log log1p logistic mul neg pad pow reshape rsqrt select_n sin slice
-    sqrt square squeeze stack sub tanh transpose""".split()
+    expm1 gather integer_pow log log1p logistic mul neg pad pow reshape rsqrt scatter scatter-add
+    scatter-mul select_n sin slice sqrt square squeeze stack sub tanh transpose""".split()
 )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from pgjax._xla import jaxprs
+from pgjax.translation.registers import Registers, shift_registers
 from pgjax.translation.stream import CouplesTimes, Line, Node, Now, Series, Stream, Table
 
 Body = Callable[[Now, list[Array], list[Array]], tuple[list[Array], list[Array]]]
@@ -34,6 +35,7 @@ def loop_of(stream: Stream, equation: Any) -> "Loop | None":
     if name in _CUMULATIVE:
         (combine, neutral), axis = _CUMULATIVE[name], params["axis"]
         start, rows, carried, results = [neutral], equation.invars, {0: 0}, results * 2
+        registers = {}
         results[0] = _without(results[0], axis)
 
         def body(now: Now, carry: list[Array], row: list[Array]) -> Any:
@@ -46,6 +48,7 @@ def loop_of(stream: Stream, equation: Any) -> "Loop | None":
         atoms, count = params["jaxpr"].jaxpr.outvars, len(start)
         pairs = ((k, i) for k in range(len(atoms) - count) for i in range(count))
         carried = {k: i for k, i in pairs if atoms[count + k] is atoms[i]}
+        registers = shift_registers(equation)
         fixed = [stream.pull(atom, None, stream.at(0)) for atom in consts]
 
         def body(now: Now, carry: list[Array], row: list[Array]) -> Any:
@@ -61,7 +64,7 @@ def loop_of(stream: Stream, equation: Any) -> "Loop | None":
     steps = np.maximum.accumulate(np.maximum(steps, max(_step_of(stream, a) for a in [0, *start])))
     if np.bincount(steps[steps >= 0]).max() > min(_MOST_PASSES, max(size // 2, 1)):
         return None
-    return Loop(stream, body, start, rows, axis, steps, results, carried)
+    return Loop(stream, body, start, rows, axis, steps, results, carried, registers)
 
 
 def _step_of(stream: Stream, start: Any) -> int:
@@ -89,6 +92,7 @@ class Loop:
         steps: np.ndarray,
         results: list[Any],
         carried: dict[int, int],
+        registers: Registers,
         *,
         draws: bool = False,
     ) -> None:
@@ -110,6 +114,8 @@ class Loop:
                 if is_carry
                 else self._line(1, k, _without(like, axis), width)
             )
+            if not is_carry and k in registers and (np.diff(steps[self._early :]) == 1).all():
+                line.held = self.carry[registers[k][0]], registers[k][1]
             self.outputs.append(self._with_early(line.series(axis, steps, slots), k))
         # A start that is drawn one step ahead is that step's state, and is read from there.
         self._ahead = [

@@ -16,7 +16,7 @@ from pgjax.translation.stream import Node, Now, Series, Stream, Table, filled
 Known = Callable[[Any], Any]  # an atom's value; None if it depends on a draw
 
 # These only move the elements of some operands. The others say which go where.
-_MOVING = {
+MOVING = {
     **dict.fromkeys("concatenate pad reshape rev slice split squeeze".split(), slice(None)),
     **dict.fromkeys("stack tile transpose unstack".split(), slice(None)),
     **dict.fromkeys(["dynamic_slice", "gather"], slice(1)),
@@ -102,10 +102,10 @@ def _banded(stream: Stream, equation: Any, known: Known) -> list[Series | None] 
 def _moved(stream: Stream, equation: Any, known: Known) -> list[Series | None] | None:
     """Run on the numbers of the elements, the equation shows where each goes."""
     name, atoms = equation.primitive.name, list(equation.invars)
-    if name not in _MOVING:
+    if name not in MOVING:
         return None
-    moved = atoms[_MOVING[name]]
-    places = range(len(atoms))[_MOVING[name]]
+    moved = atoms[MOVING[name]]
+    places = range(len(atoms))[MOVING[name]]
     operands = [0 if i in places else known(atom) for i, atom in enumerate(atoms)]
     if any(operand is None for operand in operands):
         return None

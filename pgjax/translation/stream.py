@@ -20,6 +20,7 @@ from pgjax.translation.recording import Record, among
 Table = np.ndarray  # (T, K): the positions that each step asks for, filled up with -1
 Node = Callable[["Now"], Any]
 _MOST_CELLS = 1 << 24  # of a table
+_MOST_RUNS = 32  # slices to join in place of a gather, which is not vectorised over particles
 
 
 class CouplesTimes(ValueError):
@@ -104,12 +105,19 @@ class Stream:
             return node if axis is None else self.picked(node, axis, np.minimum(table, 0))
         if axis is None:
             table = np.where((table >= 0).any(1, keepdims=True), 0, -1)
-        elif atom.aval.shape[axis] == 1:
+        elif atom.aval.shape[axis] == 1 or self._is_repeated(atom, axis):
             table = np.minimum(table, 0)
         key = atom, axis, table.shape, table.tobytes()
         if key not in self._planned:
             self._planned[key] = self._pulled(atom, axis, table)
         return self._planned[key]
+
+    def _is_repeated(self, atom: Any, axis: int) -> bool:
+        maker: Any = None if self.of(atom) else self.record.makers.get(atom)
+        name = maker and maker.primitive.name
+        if name in ("slice", "rev"):
+            return self._is_repeated(maker.invars[0], axis)
+        return name == "broadcast_in_dim" and axis not in maker.params["broadcast_dimensions"]
 
     def _pulled(self, atom: Any, axis: int | None, table: Table) -> Node:
         if (series := self.of(atom)) is None:
@@ -213,6 +221,8 @@ class Line:
         self.shape, self.dtype = (width,) * (width > 1) + like.shape, like.dtype
         self._rest = like.shape
         self.start: Node = lambda _: jnp.ones(self.shape, self.dtype)  # safe in a logarithm
+        # Another line that holds this one's first lags, and their places in it.
+        self.held: tuple[Line, np.ndarray] | None = None
         stream.lines.append(self)
 
     @functools.cached_property
@@ -239,14 +249,22 @@ class Line:
 
     def _read(self, places: Table) -> Node:
         lags = places[places >= 0] // self._width
-        self.keep(lags.max())
-        first, last, value = min(lags.min(), 2), min(lags.max(), 2), self.value
+        held = len(self.held[1]) if self.held else 0
+        self.keep(lags.max() - held)
+        pieces: dict[int, Node] = {0: self.value, 1: self._from_other}  # by their first lag
+        pieces |= {held + 1 + k: lambda now, k=k: now.given[self][k] for k in (0, 1)}
+        first = max(lag for lag in pieces if lag <= lags.min())
+        used = [node for lag, node in pieces.items() if first <= lag <= lags.max()]
 
         def history(now: Now) -> Array:
-            pieces = (now.given[self][k - 1] if k else now(value) for k in range(first, last + 1))
-            return jnp.concatenate([jnp.reshape(a, (-1, *self._rest)) for a in pieces])
+            return jnp.concatenate([jnp.reshape(now(node), (-1, *self._rest)) for node in used])
 
         return self._stream.picked(history, 0, np.maximum(places - first * self._width, -1))
+
+    def _from_other(self, now: Now) -> Array:
+        assert self.held is not None
+        other, places = self.held
+        return take(jnp.ravel(now.given[other][0]), 0, places.ravel()).reshape(-1, *self.shape)
 
     def state(self, now: Now) -> tuple[Array, ...]:
         """For the next step; at the head, for the first."""
@@ -254,7 +272,8 @@ class Line:
             earlier = [jnp.ones((self.lags - 1, *self.shape), self.dtype)] if self.lags > 1 else []
             return now(self.start), *earlier
         latest, *earlier = now.given[self]
-        return now(self.value), *(jnp.concatenate([latest[None], a[:-1]]) for a in earlier)
+        new = now(self._from_other)[-1] if self.held else now(self.value)
+        return new, *(jnp.concatenate([latest[None], a[:-1]]) for a in earlier)
 
 
 def filled(table: Table) -> Table:
@@ -275,6 +294,8 @@ def take(array: Any, axis: int, index: Any) -> Array:
             return lax.slice_in_dim(array, int(index[0]), int(index[-1]) + 1, axis=axis)
         if (index == index[0]).all():
             return jnp.repeat(take(array, axis, index[:1]), len(index), axis)
+        if len(runs := np.split(index, np.flatnonzero(np.diff(index) != 1) + 1)) <= _MOST_RUNS:
+            return jnp.concatenate([take(array, axis, run) for run in runs], axis)
     elif len(index) == 1:
         return lax.dynamic_slice_in_dim(array, index[0], 1, axis, allow_negative_indices=False)
     place = (slice(None),) * axis + (index,)

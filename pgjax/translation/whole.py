@@ -196,7 +196,7 @@ class Plan:
 
         avals = [var.aval for var in results]
         loop = self.scans[k] = Loop(
-            stream, body, start, rows, 0, steps, avals, scan.carried, draws=True
+            stream, body, start, rows, 0, steps, avals, scan.carried, {}, draws=True
         )
         stream.series |= dict(zip(results, [*loop.last, *loop.outputs], strict=True))
 

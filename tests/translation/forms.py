@@ -60,7 +60,7 @@ def stationary(y):
 
 
 def updated_in_place(y):
-    steps = (_scale() * _shocks(len(y))).at[0].multiply(3.0).at[1:4].add(0.5)
+    steps = (_scale() * _shocks(len(y))).at[0].multiply(_scale("first")).at[1:4].add(0.5)
     level = jnp.cumsum(steps)
     _see(level.at[np.array([2, 2, 5])].add(sample("jump", dist.Normal())).at[1:].add(level[:-1]), y)
 
@@ -120,6 +120,18 @@ def renewal(y):
     infections = deterministic("infections", lax.scan(step, jnp.full(3, 5.0), growth)[1])
     expected = jnp.convolve(infections, jnp.array([0.2, 0.5, 0.2, 0.1]))[: len(y)]
     sample("y", dist.NegativeBinomial2(expected, 10.0), obs=jnp.round(3 * jnp.abs(y)))
+
+
+def regions(y):
+    """The carry holds some of the lags that are observed, with the latest last."""
+    shocks = sample("shocks", dist.Normal().expand([len(y), 2]))
+
+    def step(recent, e):
+        new = 0.5 * recent[0, ::-1] + 0.3 * recent[-1] + e
+        return jnp.roll(recent, -1, 0).at[-1].set(new), new
+
+    x = lax.scan(step, jnp.ones((3, 2)), shocks)[1]
+    _see(x[6:, 0] + x[4:-2, 1] - x[2:-4, 0] + x[:-6, 1], y[6:])
 
 
 def weekly(y):
@@ -247,6 +259,7 @@ FORMS = {
     second_order: ("Centred", 2, False),
     moving_average: ("Unrolled", 2, False),
     renewal: ("Centred", None, False),
+    regions: ("Centred", 6, False),
     weekly: ("Centred", None, False),
     totals: ("Unrolled", 1, True),
     picked: ("Centred", 1, True),

@@ -101,3 +101,9 @@ def test_a_state_with_its_innovations_scale_has_another_density(monkeypatch):
 def test_the_state_is_the_simplest(model):
     target = numpyro_target(model, (Y,), {})
     assert (type(target.program).__name__, target.memory, target.layout.markov) == FORMS[model]
+
+
+@pytest.mark.parametrize(("model", "size"), [(forms.renewal, 1 + 3), (forms.regions, 2 * 6)])
+def test_no_lag_is_carried_twice(model, size):
+    carry = numpyro_target(model, (Y,), {}).layout.carry
+    assert sum(leaf.size for leaf in jax.tree.leaves(carry)) == size
