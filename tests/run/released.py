@@ -9,8 +9,10 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pandas as pd
+from numpyro.contrib.control_flow import scan
 
 import pgjax
 
@@ -70,6 +72,19 @@ def with_a_jump():
     )
 
 
+def in_a_scan(y):
+    """Its innovations could give way to the state, and its plate could be a panel."""
+    drift = numpyro.sample("drift", dist.Normal(jnp.zeros(1)))
+
+    def step(level, seen):
+        with numpyro.plate("unit", 2):
+            level = numpyro.deterministic("level", level + numpyro.sample("e", dist.Normal(drift)))
+        return level, level
+
+    levels = scan(step, jnp.zeros(2), y)[1]
+    numpyro.sample("y", dist.Normal(levels), obs=y[:, None])
+
+
 CALLS = {
     "sweep": (walk, {"guide": False, "keep_paths": 3, "thinning": 2}),
     "update": (with_a_jump, {"update": exact_drift, "method": "ancestor"}),
@@ -81,6 +96,7 @@ CALLS = {
     "enumeration_hamiltonian": (lambda: regimes(17), {}),
     "marginal": (walk, {"method": "marginal"}),
     "sub_steps": (with_sub_steps, {}),
+    "scan": (lambda: in_a_scan, {}),
     "joint": (lambda: walk(width=8), {}),
 }
 
