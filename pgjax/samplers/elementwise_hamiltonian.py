@@ -60,7 +60,7 @@ class ElementwiseHamiltonian(Move):
 
         def guide_at(theta: Theta) -> tuple[Coordinates, ElementwiseGuide]:
             coordinates, own = Coordinates(target.at(theta), part), quadratics
-            if part is None and _is_seen_through_theta(target):  # cheap enough without a filter
+            if part is None and is_seen_through_theta(target):  # cheap enough without a filter
                 expand = partial(expanded, lambda x: self.log_seen(target, theta, x).sum())
                 own = expand(own.anchor, own.spread)
                 if not linear_part(target):  # a Newton step lets the anchor follow too
@@ -146,7 +146,7 @@ def suits(target: ModelTarget) -> bool:
 
 
 @by_layout
-def _is_seen_through_theta(target: ModelTarget) -> bool:
+def is_seen_through_theta(target: ModelTarget) -> bool:
     def log_seen(theta: Theta, target: ModelTarget, path: Tree) -> Array:
         steps = target.at(theta)
         return jax.vmap(steps.log_observed)(steps.history(path), steps.rows, path)

@@ -19,7 +19,7 @@ from pgjax.trees import AnyArray, Tree
 
 # After a quarter turn, 1.6, a draw from a standard normal is independent. Steps shrink by a fifth.
 _MEAN_PATH, _PATH_WITH_NOISE = 2.3, 2.5
-_MOST_STEPS = 32
+_MOST_STEPS, _MOST_REACHING_STEPS = 32, 320
 _TARGET_ACCEPTANCE = 0.85
 
 
@@ -58,7 +58,7 @@ def hamiltonian_move(
     count = jnp.minimum(length / nominal, _MOST_STEPS) * (
         1 if metric.reach is None else metric.reach
     )
-    count = jnp.maximum(jnp.ceil(count), 2).astype(int)
+    count = jnp.clip(jnp.ceil(count), 2, _MOST_REACHING_STEPS).astype(int)
 
     def stretch(vector: Array, scale: Array) -> Array:
         return scale * vector if scale.ndim == 1 else (scale * vector).sum(-1)

@@ -11,7 +11,7 @@ from pgjax.samplers.protocol import ByChain
 from pgjax.samplers.window import Window
 
 _LARGEST_DENSE = 50
-_REACHING_FROM, _TURN, _MOST_REACH = 0.2, 1.05, 10
+_REACHING_FROM, _TURN, _MOST_REACH = 0.2, 1.05, 60
 _POOLED_FROM = 0.3  # of warm-up; until then the chains may be where the scales differ
 
 

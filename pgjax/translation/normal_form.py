@@ -12,7 +12,6 @@ from pgjax._xla import jaxprs
 from pgjax.translation.batching import ELEMENTWISE
 from pgjax.translation.recording import among, read
 
-
 _UPDATES = {"scatter-add": (jnp.add, 0), "scatter-mul": (jnp.multiply, 1)}
 
 

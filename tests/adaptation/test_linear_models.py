@@ -131,6 +131,25 @@ def test_many_volatilities_agree_with_each_alone():
 
 
 @pytest.mark.slow
+def test_sharp_counts_far_from_the_start_leave_no_chain_frozen():
+    """With a thousand trials, each difference of log odds is known to within a normal law."""
+    rng, truth = np.random.default_rng(0), np.linspace(-3, -1, 18)
+    y = rng.binomial(1000, special.expit(truth + rng.normal(0, 0.05, (20, 1)).cumsum(0)))
+    model = pgjax.StateSpaceModel(
+        {"odds": dist.Normal(0, 30).expand([18])},
+        lambda p, u: dist.Normal(0, 0.05),
+        lambda p, x, u: dist.Normal(x, 0.05),
+        lambda p, x, u: dist.Binomial(1000, logits=p["odds"] + x),
+    )
+    gaps = np.diff(fit(model, y, "elementwise_hamiltonian").posterior["odds"], axis=-1)
+    means = y.mean(0) / 1000
+    variances = 1 / (20_000 * means * (1 - means))
+    scores = (gaps - np.diff(special.logit(means))) / np.sqrt(variances[1:] + variances[:-1])
+    assert np.abs(scores.mean((0, 1))).max() < 0.2
+    np.testing.assert_allclose(scores.std((0, 1)), 1, atol=0.1)
+
+
+@pytest.mark.slow
 def test_three_factors_behind_twenty_series():
     case, truth = linear.factors(150, 20, 3)
     result = fit(case.model, case.y, "kalman_hamiltonian")
