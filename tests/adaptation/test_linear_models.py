@@ -10,6 +10,8 @@ import numpyro.distributions as dist
 import pytest
 from scipy import special, stats
 from statsmodels.datasets import macrodata
+from statsmodels.genmod import families
+from statsmodels.genmod.generalized_linear_model import GLM
 from statsmodels.tsa.statespace.sarimax import SARIMAX
 
 import pgjax
@@ -132,19 +134,22 @@ def test_many_volatilities_agree_with_each_alone():
 
 @pytest.mark.slow
 def test_sharp_counts_far_from_the_start_leave_no_chain_frozen():
-    """With a thousand trials, each difference of log odds is known to within a normal law."""
-    rng, truth = np.random.default_rng(0), np.linspace(-3, -1, 18)
-    y = rng.binomial(1000, special.expit(truth + rng.normal(0, 0.05, (20, 1)).cumsum(0)))
+    """The differences between the groups' slopes are those of their own regressions."""
+    rng, times = np.random.default_rng(0), np.arange(20)
+    odds = np.linspace(-5, -2, 9) + rng.normal(0, 0.05, (20, 1)).cumsum(0)
+    y = rng.binomial(3000, special.expit(odds))
     model = pgjax.StateSpaceModel(
-        {"odds": dist.Normal(0, 30).expand([18])},
+        {"line": dist.Normal(0, 10).expand([2, 9])},
         lambda p, u: dist.Normal(0, 0.05),
         lambda p, x, u: dist.Normal(x, 0.05),
-        lambda p, x, u: dist.Binomial(1000, logits=p["odds"] + x),
+        lambda p, x, t: dist.Binomial(3000, logits=p["line"][0] + p["line"][1] * t + x),
     )
-    gaps = np.diff(fit(model, y, "elementwise_hamiltonian").posterior["odds"], axis=-1)
-    means = y.mean(0) / 1000
-    variances = 1 / (20_000 * means * (1 - means))
-    scores = (gaps - np.diff(special.logit(means))) / np.sqrt(variances[1:] + variances[:-1])
+    slopes = fit(model, y, "elementwise_hamiltonian").posterior["line"].values[:, :, 1]
+    own = [
+        GLM(np.c_[k, 3000 - k], np.c_[0 * times + 1, times], families.Binomial()).fit() for k in y.T
+    ]
+    means, errors = np.array([(each.params[1], each.bse[1]) for each in own]).T
+    scores = (np.diff(slopes) - np.diff(means)) / np.hypot(errors[1:], errors[:-1])
     assert np.abs(scores.mean((0, 1))).max() < 0.2
     np.testing.assert_allclose(scores.std((0, 1)), 1, atol=0.1)
 
