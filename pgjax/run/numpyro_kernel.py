@@ -155,11 +155,10 @@ class ParticleGibbs(MCMCKernel):
             )
             # Traced arguments cannot be checked, so they are taken as `init` took them.
             traced = any(map(is_traced, jax.tree.leaves((args, kwargs))))
-            own = {
-                "as_written": bool(self._options.update),
-                "may_centre": self._centred or not traced,
-            }
-            target = numpyro_target(self._model, args, kwargs, **own)  # pyright: ignore[reportArgumentType]
+            as_written, may_centre = bool(self._options.update), self._centred or not traced
+            target = numpyro_target(
+                self._model, args, kwargs, as_written=as_written, may_centre=may_centre
+            )
             self._centred = isinstance(target.program, Centred)
             return target
         problem = pose(self._model, *args, **kwargs, reduce=False)

@@ -54,6 +54,11 @@ def numpyro_target(
             found = _path(source, data, as_written)
             if not found.indices:
                 break
+            if fixed.issuperset(found.indices):
+                raise ValueError(
+                    "An argument of the model says which times of the path are read, so it cannot "
+                    "be traced. Set jit_model_args=False."
+                )
             fixed.update(found.indices)
         program: Any = Unrolled(source, found.path, found.walks)
         if not (layout_of(program, data).is_simulator or as_written):

@@ -167,6 +167,9 @@ def test_arguments_that_pick_times_or_meet_numpy_are_kept_as_they_are():
         programs.append(target.program)
         assert len(target.data) == 1
     assert programs[0] != programs[1]
+    kernel = pgjax.ParticleGibbs(model)
+    with pytest.raises(ValueError, match="jit_model_args=False"):
+        jax.eval_shape(lambda times: kernel.postprocess_fn((Y, times, given[2]), {}), given[1])
 
 
 def _with(mean):
