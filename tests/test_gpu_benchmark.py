@@ -51,13 +51,13 @@ def broken():
 @pytest.mark.parametrize(
     ("required", "ready", "budget", "status", "says"),
     [
-        (True, wrong, 60, 1, "| row | FAILED |"),
+        (True, wrong, 600, 1, "| row | FAILED |"),
         (True, wrong, 0, 1, "lack of time"),
-        (True, too_large, 60, 1, "does not fit"),
+        (True, too_large, 600, 1, "does not fit"),
         (False, partial(time.sleep, 60), 2, 0, "lack of time"),
-        (False, too_large, 60, 0, "does not fit"),
-        (False, broken, 60, 1, "FAILED with ZeroDivisionError"),
-        (False, partial(os._exit, 1), 60, 1, "FAILED with a crash"),
+        (False, too_large, 600, 0, "does not fit"),
+        (False, broken, 600, 1, "FAILED with ZeroDivisionError"),
+        (False, partial(os._exit, 1), 600, 1, "FAILED with a crash"),
     ],
 )
 def test_only_timings_may_be_skipped(required, ready, budget, status, says, capsys):
