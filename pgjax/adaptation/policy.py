@@ -351,12 +351,12 @@ class Policy:
             return None
         if not (has_independent_coordinates(target) and elementwise_hamiltonian.suits(target)):
             return None
-        chains = initialisation.at(points(count), count, 0.2)
+        chains = initialisation.at(starts := points(count), count, 0.2)
         if linear_trial.likeliest_signal(target, trees.on_host(chains.theta, 0)) is None:
             return None
         if not part and elementwise_hamiltonian.is_seen_through_theta(target):
             # The anchor follows θ by one Newton step, which overshoots far from the posterior.
-            starts = points(min(count, initialisation.MOST_STARTS))
+            starts = starts[: initialisation.MOST_STARTS]
             ends = [quasi_newton.climbed_with_path(target, point) for point in starts]
             chains = initialisation.at(ends, count, 0.05)
         reason = "each coordinate or unit can be guided alone"

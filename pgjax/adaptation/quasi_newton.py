@@ -82,7 +82,7 @@ def _with_path(target: ModelTarget, theta: Theta, vector: Array) -> tuple[Array,
         noise = vector[size:].reshape(target.length, -1)
         unguided = ElementwiseGuide(coordinates, Quadratics(*[jnp.zeros_like(noise)] * 4))
         path = coordinates.path(unguided.colour(noise)[0])
-        total = jax.vmap(steps.log_observed)(steps.history(path), steps.rows, path).sum()
+        total = steps.observed_terms(path).sum()
         return jnp.where(log_prior > -jnp.inf, total, -jnp.inf), (moved, path)
 
     (value, found), slope = with_fused_loops(jax.value_and_grad(height, has_aux=True), vector)

@@ -203,6 +203,10 @@ class ModelSteps(Steps):
             return self.replay(self.later, carry, row, draw).sites.observed
         return self.observations(self.advance(carry, row, draw), row)
 
+    def observed_terms(self, path: Tree) -> Array:
+        """By time, the log density of the data given `path`."""
+        return jax.vmap(self.log_observed)(self.history(path), self.rows, path)
+
     def log_observed(self, carry: Tree, row: Row, draw: Tree) -> Array:
         """All that a step adds to the log density of its draw."""
 

@@ -92,7 +92,7 @@ class ElementwiseHamiltonian(Move):
         path = Coordinates(steps, part).path(values)
         if part is not None:
             return Kalman(target, self.diffuse, path).observed_terms(theta)
-        return jax.vmap(steps.log_observed)(steps.history(path), steps.rows, path)
+        return steps.observed_terms(path)
 
     def log_terms(self, target: ModelTarget, theta: Theta, values: Array) -> Array:
         steps, part = target.at(theta), integrated_part(target)
@@ -148,8 +148,7 @@ def suits(target: ModelTarget) -> bool:
 @by_layout
 def is_seen_through_theta(target: ModelTarget) -> bool:
     def log_seen(theta: Theta, target: ModelTarget, path: Tree) -> Array:
-        steps = target.at(theta)
-        return jax.vmap(steps.log_observed)(steps.history(path), steps.rows, path)
+        return target.at(theta).observed_terms(path)
 
     path = jax.eval_shape(ModelTarget.blank_path, target)
     graph = jaxprs.flat_trace(log_seen, target.layout.blank_theta(), target, path)
