@@ -102,6 +102,7 @@ class ParticleGibbs(MCMCKernel):
         ).checked()
         self._reduced: Callable[[ModelTarget], ModelTarget] = as_it_is
         self._centred = False
+        self._turns: dict[bytes, int] = {}  # of the chains so far, by key
         self._sample_fn = None  # `MCMC` reads this to learn whether `init` has run
 
     @property
@@ -130,14 +131,18 @@ class ParticleGibbs(MCMCKernel):
             whole = once(functools.partial(self._whole_target, model_args, model_kwargs))
             self._reduced = reducer(whole)
             target = self._reduced(whole())
-            run = _pilot(
+            run, disagree = _pilot(
                 _Hashed(target), self._options.reading(target), num_warmup, jnp.result_type(float)
             )
         settled = run.warmed_up_at != num_warmup and init_params is None
         idle = max(num_warmup - _SEPARATING, 0) if settled else 0
         self._sample_fn = self.sample
         static = _Static(run.sampler, target.program.reading)
-        return _start(rng_key, init_params, target, static, run.tuning, run.chains, idle)
+        turn = None
+        if disagree and is_prng_key(rng_key) and not is_traced(rng_key):
+            name = np.asarray(jax.random.key_data(rng_key)).tobytes()
+            turn = self._turns.setdefault(name, len(self._turns)) % _PILOT_CHAINS
+        return _start(rng_key, init_params, target, static, run.tuning, run.chains, idle, turn)
 
     def sample(self, state: Any, model_args: Any, model_kwargs: Any) -> ParticleGibbsState:
         return _next(self._target(model_args, model_kwargs), state)
@@ -181,8 +186,9 @@ class _Hashed:
 
 
 @functools.lru_cache(maxsize=1)
-def _pilot(hashed: _Hashed, options: Options, num_warmup: int, precision: Any) -> Run:
-    """`MCMC` calls `init` for each chain, and all must get one plan: hence a fixed key.
+def _pilot(hashed: _Hashed, options: Options, num_warmup: int, precision: Any) -> tuple[Run, bool]:
+    """The pilots, and whether they disagree. `MCMC` calls `init` for each chain, and all must get
+    one plan: hence a fixed key.
 
     The devices and hosts are `MCMC`'s to use.
     """
@@ -202,7 +208,7 @@ def _pilot(hashed: _Hashed, options: Options, num_warmup: int, precision: Any) -
             "jax.config.update('jax_enable_x64', True) first."
         )
     if by_chain(run.tuning) and num_warmup >= _COMPARED:
-        # Such chains cannot jump between modes, and those of `MCMC` may all come from one pilot.
+        # Such chains cannot jump between modes, and `MCMC` may have too few to show that.
         chunks = advance(jax.random.key(1), hashed.target, run, _COMPARED, adapt=True, alone=True)
         z = np.concatenate([chunk.seen[0] for _, chunk in chunks], axis=1)
         if z.size and np.any(gelman_rubin(z) > _APART):
@@ -211,7 +217,8 @@ def _pilot(hashed: _Hashed, options: Options, num_warmup: int, precision: Any) -
                 "modes, of which these chains may show only one. Compare with pgjax.sample."
             )
             warnings.warn(message, MixingWarning, stacklevel=2)
-    return run
+            return run, True
+    return run, False
 
 
 @jax.jit
@@ -223,6 +230,7 @@ def _start(
     tuning: Tuning,
     pilots: Chain,
     idle: int,
+    turn: Array | None,
 ) -> ParticleGibbsState:
     def start(key: Array, given: Any, pilot: Array) -> ParticleGibbsState:
         chain, own = trees.take((pilots, by_chain(tuning)), pilot)
@@ -237,7 +245,8 @@ def _start(
     if not is_prng_key(key):
         return jax.vmap(start)(key, given, jnp.arange(len(key)) % _PILOT_CHAINS)
     key, choice = jax.random.split(key)
-    return start(key, given, jax.random.randint(choice, (), 0, _PILOT_CHAINS))
+    pilot = jax.random.randint(choice, (), 0, _PILOT_CHAINS) if turn is None else turn
+    return start(key, given, pilot)
 
 
 def _with_given(target: ModelTarget, theta: Theta, given: dict[str, Array]) -> Theta:

@@ -199,12 +199,24 @@ def test_data_that_need_64_bits_are_refused():
 
 
 @pytest.mark.slow
-def test_pilots_that_end_in_different_modes_are_reported():
+def test_pilots_that_end_in_different_modes_are_reported_and_each_starts_a_chain():
     model = pgjax.StateSpaceModel(
         {"a": dist.Normal(0.0, 3.0)},
         lambda p, u: dist.Normal(0.0, 0.1),
         lambda p, x, u: dist.Normal(0.0, 0.1),
         lambda p, x, u: dist.Normal(jnp.abs(p["a"]) + x, 0.1),
     )
+    mcmc = MCMC(
+        pgjax.ParticleGibbs(model, guide=False),
+        num_warmup=200,
+        num_samples=5,
+        num_chains=4,
+        chain_method="sequential",
+        progress_bar=False,
+    )
+    positive = set()
     with pytest.warns(pgjax.MixingWarning, match="Pilot chains"):
-        run(pgjax.ParticleGibbs(model, guide=False), np.full(10, 3.0), num_samples=5, num_chains=1)
+        for seed in range(4):
+            mcmc.run(jax.random.key(seed), np.full(10, 3.0))
+            positive.add(int((mcmc.get_samples(True)["a"][:, -1] > 0).sum()))
+    assert len(positive) == 1 and positive < {1, 2, 3}, "each run has a chain from each pilot"
