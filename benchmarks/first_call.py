@@ -1,52 +1,126 @@
-"""A first call, compilation included: `sample` beside NumPyro's `MCMC`, each in a new process.
+"""First calls, compilation included: each in a new process, and again with the cache that it left.
 
-taskset -c 0 python -m benchmarks.first_call [--data FOLDER]
+taskset -c 0 python -m benchmarks.first_call [--only volatility models memory]
 """
 
+import dataclasses
+import os
+import tempfile
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
+from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS
 
+import pgjax
 from benchmarks import problems
-from benchmarks.mixing import Draws, summarise, through_sample
-from benchmarks.timing import footer, in_new_process, parser_with_sizes, timed
+from benchmarks.timing import footer, in_new_process, parser_with_sizes, peak_memory, timed
+from pgjax import models
+
+KEY = jax.random.key(0)
+_RNG = np.random.default_rng(1)
+_PATH = problems.simulated_ar1(_RNG, 0.95, 0.25, 1001)
+RETURNS = np.exp((_PATH - 1) / 2) * _RNG.standard_normal(1001)
+LEVELS = _PATH[:200] + 0.3 * _RNG.standard_normal(200)
+COUNTS = _RNG.poisson(np.exp(2 + _PATH[:100]))
+OUTBREAK = np.array([2, 5, 14, 41, 110, 205, 270, 245, 190, 130, 80, 48, 30, 15])
+READY = {
+    "stochastic_volatility": (models.stochastic_volatility, RETURNS[:1000]),
+    "local_level": (partial(models.local_level, LEVELS), LEVELS),
+    "local_trend": (partial(models.local_trend, LEVELS), LEVELS),
+    "count_regression": (models.count_regression, COUNTS),
+    "theta_logistic": (models.theta_logistic, LEVELS),
+    "markov_switching_ar": (partial(models.markov_switching_ar, LEVELS, 1), LEVELS),
+    "sir": (partial(models.sir, 800, steps=4), OUTBREAK),
+    "seir": (partial(models.seir, 2000, 3, 3), OUTBREAK),
+    "renewal": (partial(models.renewal, [0.2, 0.5, 0.3]), COUNTS[:40]),
+}
 
 
-def through_numpyro(problem: problems.Problem, warmup: int, draws: int) -> Draws:
-    kernel = NUTS(problem.for_nuts, **problem.nuts_options)
-    options = {"num_chains": 4, "chain_method": "sequential"}
-    mcmc = MCMC(kernel, num_warmup=warmup, num_samples=draws, progress_bar=False, **options)
-    mcmc.run(jax.random.key(0))
-    return {n: np.asarray(a) for n, a in mcmc.get_samples(True).items() if n != "shocks"}
+def sample(model: Any, y: np.ndarray, **options: Any) -> Any:
+    return pgjax.sample(KEY, model, y, progress=False, **options)
 
 
-def ours(problem: problems.Problem, warmup: int | None, draws: int) -> Draws:
-    return through_sample(problem, 0, num_warmup=warmup, num_samples=draws)
+def under_mcmc(kernel: Any, warmup: int | None, draws: int, *data: Any) -> float:
+    sizes = {"num_warmup": warmup or 400, "num_samples": draws, "num_chains": 4}
+    mcmc = MCMC(kernel, chain_method="sequential", progress_bar=False, **sizes)
+    return timed(lambda: (mcmc.run(KEY, *data), mcmc.get_samples()))[1]
 
 
-def first_call(folder: Path | None, run: Callable[..., Draws], *sizes: int) -> tuple[float, float]:
-    """The seconds and the smallest ESS."""
-    problem = next(iter(problems.load(folder).values()))
-    draws, seconds = timed(lambda: run(problem, *sizes))
-    return seconds, summarise(draws).ess.min()
+def nuts(warmup: int | None, draws: int) -> float:
+    problem = problems.volatility(RETURNS[:1000])
+    return under_mcmc(NUTS(problem.for_nuts, **problem.nuts_options), warmup, draws)
+
+
+def volatility(warmup: int | None, draws: int) -> tuple[float, ...]:
+    """The seconds of a fit, of one with one more row, and of a forecast."""
+    model = problems.volatility(RETURNS[:1000]).model
+    call = partial(sample, model, num_warmup=warmup, num_samples=draws)
+    fit, first = timed(lambda: call(RETURNS[:1000]))
+    more = timed(lambda: call(RETURNS, init=fit))[1]
+    return first, more, timed(lambda: pgjax.forecast(KEY, model, fit, 20))[1]
+
+
+def kernel(warmup: int | None, draws: int) -> float:
+    model = problems.volatility(RETURNS[:1000]).model
+    return under_mcmc(pgjax.ParticleGibbs(model), warmup, draws, RETURNS[:1000])
+
+
+def ready(name: str, warmup: int | None, draws: int) -> float:
+    make, y = READY[name]
+    return timed(lambda: sample(make(), y, num_warmup=warmup, num_samples=draws))[1]
+
+
+def memory(count: int) -> list[float]:
+    """The peak after each fit of a model that needs code of its own."""
+    base, peaks = models.local_level(LEVELS), []
+    for power in range(count):
+        model = dataclasses.replace(
+            base, observation=lambda p, x, u, k=power: dist.Normal(x, (1 + p["noise_sd"] / 99) ** k)
+        )
+        sample(model, LEVELS[:50], num_samples=100)
+        peaks.append(peak_memory())
+    return peaks
+
+
+def twice(function: Callable[..., Any], *arguments: Any, times: int = 2) -> list[Any]:
+    """From an empty cache. The second process finds what the first one left."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, XDG_CACHE_HOME=folder),
+    ):
+        return [in_new_process(function, *arguments) for _ in range(times)]
 
 
 def main() -> None:
     parser = parser_with_sizes(__doc__)
-    parser.add_argument("--data", type=Path, help="a folder with the published series")
+    parser.add_argument("--only", nargs="+", default=["volatility", "models", "memory"])
+    parser.add_argument("--fits", type=int, default=100, help="for memory")
+    parser.set_defaults(draws=400)
     args = parser.parse_args()
-    runs = {"`sample`": (ours, args.warmup, args.draws)}
-    for warmup, draws in (
-        [(args.warmup, args.draws)] if args.warmup else [(1000, args.draws), (400, 400)]
-    ):
-        runs[f"NUTS, {warmup:,} + {draws:,}"] = through_numpyro, warmup, draws
-    print("| first call | seconds | smallest ESS |\n|---|--:|--:|")
-    for name, run in runs.items():
-        seconds, ess = in_new_process(first_call, args.data, *run)
-        print(f"| {name} | {seconds:.1f} | {ess:.0f} |", flush=True)
+    sizes = args.warmup, args.draws
+    if "volatility" in args.only:
+        peer, (cold, warm) = in_new_process(nuts, *sizes), twice(volatility, *sizes)
+        print(f"| call | seconds | ratio to NUTS |\n|---|--:|--:|\n| NUTS | {peer:.1f} | 1 |")
+        rows = {"the first ever": cold[0], "in a new process": warm[0], "one more row": cold[1]}
+        for name, seconds in rows.items():
+            print(f"| {name} | {seconds:.1f} | {peer / seconds:.1f} |")
+        print(
+            f"\n`forecast`: {cold[2]:.1f} s at first, {warm[2]:.1f} in a new process.\n", flush=True
+        )
+    if "models" in args.only:
+        print("| seconds | T | the first ever | in a new process |\n|---|--:|--:|--:|")
+        print("| `ParticleGibbs` | 1000 | {:.1f} | {:.1f} |".format(*twice(kernel, *sizes)))
+        for name, (_, y) in READY.items():
+            cold, warm = twice(ready, name, *sizes)
+            print(f"| `{name}` | {len(y)} | {cold:.1f} | {warm:.1f} |", flush=True)
+    if "memory" in args.only:
+        (peaks,) = twice(memory, args.fits, times=1)
+        print("\nPeak GB after each fit:", *(f"{peak:.2f}" for peak in peaks))
     print(footer())
 
 

@@ -1,7 +1,9 @@
 """Compiling the outermost functions."""
 
 import functools
+import inspect
 import logging
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from pgjax._xla import jaxprs
+from pgjax._xla.exports import remembered
 from pgjax._xla.machine import on_cpu
 from pgjax.trees import Tree
 
@@ -16,6 +19,8 @@ from pgjax.trees import Tree
 COMPILING = tuple(
     f"/jax/core/compile/{name}_duration" for name in ("jaxpr_to_mlir_module", "backend_compile")
 )
+KEPT = 24  # compiled functions, of which a fit has four to ten
+_lock = threading.Lock()
 # These apply to one function at a time, never to the process.
 _CPU_OPTIONS = {
     # The first splits short sums into slow windows, and the second short loops among threads.
@@ -30,17 +35,46 @@ _CPU_OPTIONS = {
 
 
 def compiled(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`jax.jit` with `static` arguments, tuned for the backend in use at the first call."""
+    """`jax.jit` with `static` arguments, tuned for the backend. Only the latest are kept."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.cache
-        def jitted() -> Callable[..., Any]:
-            options = _cpu_options() if on_cpu() else None
-            return jax.jit(function, static_argnames=static, compiler_options=options)
+        names = list(inspect.signature(function).parameters)
 
-        return functools.wraps(function)(lambda *args: jitted()(*args))
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            given = dict(zip(names, args, strict=True))
+            fixed = {name: given.pop(name) for name in static}
+            leaves, structure = jax.tree.flatten(given)
+            types = tuple(
+                (leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else type(leaf)
+                for leaf in leaves
+            )
+            use = function, (*fixed.items(),), structure, types, jax.config.read("jax_enable_x64")
+            with _lock:
+                if not (slot := _slot(use)):
+                    slot.append(_jitted(function, fixed, given))
+            return slot[0](given)
+
+        return call
 
     return decorate
+
+
+@functools.lru_cache(maxsize=KEPT)
+def _slot(use: Any) -> list[Callable[..., Any]]:
+    """JAX keeps compiled code as long as its function lives, so each `use` has one of its own."""
+    return []
+
+
+def _jitted(function: Callable[..., Any], fixed: dict[str, Any], given: Tree) -> Callable[..., Any]:
+    def bound(given: Tree) -> Tree:
+        return function(**given, **fixed)
+
+    bound.__name__ = function.__name__
+    if not on_cpu():
+        return jax.jit(bound)
+    name = function.__module__, function.__name__, [*fixed.items()]
+    return jax.jit(remembered(bound, name, (given,)), compiler_options=_cpu_options())
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import hashlib
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from enum import Enum
 from typing import Any
 
 import jax
@@ -15,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Literal, jaxprs_in_params
+
+from pgjax._xla import jaxprs
 
 _digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # of inner calls
 
@@ -27,11 +30,15 @@ class _Scope:
 _scope: ContextVar[_Scope | None] = ContextVar("scope", default=None)
 
 
-def fingerprint(function: Callable[..., Any], *args: Any) -> str:
-    """Of the operations, numbers and closed-over arrays of `function`, at the shapes of `args`."""
+def fingerprint(function: Callable[..., Any], *args: Any, owner: Any = None) -> str:
+    """Of the operations, numbers and closed-over arrays of `function`, at the shapes of `args`.
+
+    What it calls back on the host cannot be read, so the identity of its `owner` stands for that.
+    """
     closed, shapes = _trace(function, args)
     parts = jax.tree.structure(shapes), _of_jaxpr(closed.jaxpr), *map(_of_value, closed.consts)
-    return _hashed(repr(parts).encode())
+    calls_back = any("callback" in e.primitive.name for e in jaxprs.nested(closed.eqns))
+    return _hashed(repr((parts, calls_back and id(owner))).encode())
 
 
 @contextlib.contextmanager
@@ -77,13 +84,28 @@ def _trace(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, An
     return found
 
 
+def fresh_trace(function: Callable[..., Any], *args: Any) -> jaxprs.Graph:
+    """`jaxprs.trace`, which neither meets nor leaves an old conversion of a NumPy array."""
+
+    def trace() -> tuple[jaxprs.Graph, bool]:
+        graph = jaxprs.trace(function, *args)
+        return graph, _forget(_read_by(graph.equations, graph.outputs, graph.constants.values()))
+
+    graph, had_any = trace()
+    return trace()[0] if had_any else graph
+
+
 def _forget_conversions(closed: Any) -> bool:
+    return _forget(_values(closed))
+
+
+def _forget(values: list[Any]) -> bool:
     """Whether there were any.
 
     While any compiled function holds its conversion of a NumPy array, JAX reuses that, even if the
     array or the precision has changed. The entry goes when its weak reference calls back.
     """
-    arrays = {id(value): value for value in _values(closed) if isinstance(value, np.ndarray)}
+    arrays = {id(value): value for value in values if isinstance(value, np.ndarray)}
     references = [r for a in arrays.values() for r in weakref.getweakrefs(a) if r.__callback__]
     for reference in references:
         reference.__callback__(reference)
@@ -91,8 +113,12 @@ def _forget_conversions(closed: Any) -> bool:
 
 
 def _values(closed: Any) -> list[Any]:
-    atoms = [atom for equation in closed.eqns for atom in equation.invars] + closed.jaxpr.outvars
-    return [*closed.consts, *(atom.val for atom in atoms if isinstance(atom, Literal))]
+    return _read_by(closed.eqns, closed.jaxpr.outvars, closed.consts)
+
+
+def _read_by(equations: Any, outputs: Any, constants: Any) -> list[Any]:
+    atoms = [atom for equation in equations for atom in equation.invars] + outputs
+    return [*constants, *(atom.val for atom in atoms if isinstance(atom, Literal))]
 
 
 def _of_jaxpr(jaxpr: Any) -> str:
@@ -115,7 +141,7 @@ def _of_jaxpr(jaxpr: Any) -> str:
 
 def _plain(params: Any) -> Iterator[Any]:
     """The numbers and words among an operation's parameters. The rest say where it was traced."""
-    if isinstance(params, int | float | str | np.number):
+    if isinstance(params, int | float | str | np.number | Enum):
         yield params
     elif isinstance(params, dict | tuple):
         for item in params.values() if isinstance(params, dict) else params:

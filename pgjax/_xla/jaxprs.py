@@ -151,6 +151,22 @@ def run(
     return environment
 
 
+def with_constants(graph: Graph, args: Any, swap: Callable[[Any], Any]) -> Environment:
+    """Run `graph` with each constant and literal put through `swap`, other than an exponent."""
+    constants = [v for v in used_by(graph.equations, graph.outputs) if v in graph.constants]
+    given = graph.bound(*args) | {var: swap(graph.constants[var]) for var in constants}
+
+    def swapped(equation: JaxprEqn, values: Environment) -> list[Any] | None:
+        if "pow" in equation.params.get("name", equation.primitive.name):
+            return None
+        atoms: Any = equation.invars
+        return apply(
+            equation, [swap(a.val) if isinstance(a, Literal) else values[a] for a in atoms]
+        )
+
+    return run(graph.equations, given, swapped)
+
+
 def call(closed: Any, operands: Sequence[Any], rewrite: Rewrite) -> list[Any]:
     """`run` for a closed jaxpr."""
     jaxpr = closed.jaxpr

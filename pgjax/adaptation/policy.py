@@ -51,8 +51,8 @@ from pgjax.samplers import (
 )
 from pgjax.samplers.multiple_try import near_count
 from pgjax.samplers.pooling import first_pooling
-from pgjax.samplers.proposals import effective_count
-from pgjax.samplers.protocol import Start, Tuning, by_chain
+from pgjax.samplers.proposals import Proposal, effective_count
+from pgjax.samplers.protocol import ByChain, Start, Tuning, by_chain
 from pgjax.samplers.window import Window
 from pgjax.structure.counted import counted, grid_of
 from pgjax.structure.finite import lattice_of
@@ -71,6 +71,7 @@ from pgjax.twisting.transport_fit import TransportFit
 # Where windows end, as shares of warm-up. A metric needs more rounds, to find unequal scales.
 _WINDOWS = (0.03, 0.15, 0.3, 0.6, 1.0)
 _METRIC_WINDOWS = (0.01, 0.02, 0.03, 0.05, 0.08, 0.12, 0.2, 0.3, 0.45, 0.6, 0.85, 1.0)
+_RESUMED_WINDOWS = (0.6, 1.0)  # from what an earlier fit learnt
 _FIRST_REVISION, _SETTLED, _LAST_REVISION = 0.15, 0.3, 0.6  # a new sampler needs time to tune
 _PLENTY = 1900  # draws in a window, as many chains have in the first
 _SHORTEST_SEARCHED = 20  # iterations of warm-up; an anchor that is never checked could trap a chain
@@ -182,10 +183,21 @@ class Policy:
             return self._choice([self._options.sampler], "you chose it", chains)
         return choice
 
-    def window_end(self, tuning: Tuning, iteration: int) -> float:
+    def may_resume(self, earlier: Sampler, chosen: Choice) -> bool:
+        """Whether an `earlier` fit's sampler differs from the `chosen` only in what it spends."""
+
+        def outline(sampler: Sampler) -> list[Any]:
+            fields = "names", "given", "diffuse", "size"
+            return [(type(s), *map(vars(s).get, fields)) for s, _ in sampler.leaves()]
+
+        is_simple = not self._options.sampler and len(chosen.chains.modes) <= 1
+        return is_simple and outline(earlier) == outline(chosen.sampler)
+
+    def window_end(self, tuning: Tuning, iteration: int, resumed: bool) -> float:
         """The share of warm-up at which the window from this `iteration` on ends."""
         many = dimension(self._target, self._names) > _TRIES_PER_DRAW[0][0]
         shares = _METRIC_WINDOWS if by_chain(tuning) or many or self._options.sampler else _WINDOWS
+        shares = _RESUMED_WINDOWS if resumed else shares
         return next(s for s in shares if round(s * self._length) >= iteration + 5 or s == 1)
 
     def revised(
@@ -792,6 +804,11 @@ def unscored_part(target: ModelTarget, sampler: Sampler) -> LinearPart | None:
     if kinds == {ElementwiseHamiltonian}:
         return elementwise_hamiltonian.integrated_part(target)
     return linear_part(target) if kinds == {Kalman} else None
+
+
+def is_of_theta(part: Tuning) -> bool:
+    """Whether this part of a tuning is worth keeping for a series with more rows."""
+    return isinstance(part, Proposal | ByChain)
 
 
 def only_filters(sampler: Sampler) -> bool:

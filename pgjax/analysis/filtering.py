@@ -12,6 +12,7 @@ import xarray as xr
 from jax import Array
 
 from pgjax import trees
+from pgjax._xla.cache import reusing
 from pgjax._xla.fingerprints import double_precision
 from pgjax.checks import check_choice, check_count, check_key
 from pgjax.data.datasets import data_groups, dataset, tree
@@ -46,6 +47,7 @@ class _Filtered(NamedTuple):
     total: float
 
 
+@reusing()
 def particle_filter(
     key: Array,
     model: Model,

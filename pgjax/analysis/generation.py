@@ -1,6 +1,7 @@
 """Running a `StateSpaceModel` forwards, with its own draws of y fed back as `past`."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -9,11 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pgjax import trees
+from pgjax._xla.compiler import compiled
 from pgjax._xla.fingerprints import fingerprint
 from pgjax._xla.tracing import indexes_out_of_range
 from pgjax.distributions.draws import placeholder
 from pgjax.distributions.validity import Law
 from pgjax.model.functions import Functions, Moment
+from pgjax.model.identity import Reader
+from pgjax.model.numbers import Numbers, Table, numbers_in
 from pgjax.model.simulator import Running, idle_key
 from pgjax.model.sites import Sites
 from pgjax.model.state_space import StateSpaceModel
@@ -48,10 +52,47 @@ class Generated(NamedTuple):
     sites: Theta  # the latent sites of `initial` and `transition`
 
 
-def outline(model: StateSpaceModel, schedule: Schedule) -> tuple[Sites, Tree, Tree]:
+@dataclass(frozen=True, eq=False)
+class Generator(trees.Node):
+    """A model as it reads now. Those that differ only in their `numbers` share compiled code."""
+
+    numbers: Table
+    source: "_Source"
+    static = ("source",)
+
+    def functions(self) -> Functions:
+        source = self.source
+        return Functions(source.model, Numbers(source.numbers, self.numbers, source.rows))
+
+
+@dataclass(frozen=True)
+class _Source:
+    model: StateSpaceModel = field(compare=False)
+    numbers: Table = field(compare=False)
+    rows: int = field(compare=False)
+    reading: str = ""
+
+
+def generator(model: StateSpaceModel, schedule: Schedule) -> Generator:
+    def draw(make: Callable[[], Functions], schedule: Schedule) -> Tree:
+        found, now = [], schedule.moment(0)
+        functions, x = Reader(found).read(make), outline(make, schedule)[1]
+        found.append(Reader(found).read(functions.initial, now))
+        found.append(Reader(found).read(functions.transition, x, now))
+        laws = Sites(_blank).run(functions.observation, x, now)
+        return found, _each(partial(Reader(found).draw, ""), laws)
+
+    rows = int(schedule.t.max()) + 1
+    numbers = numbers_in(lambda n, s: draw(partial(Functions, model, n), s), schedule, rows)
+    made = Generator(numbers, _Source(model, numbers, rows))
+    reading = fingerprint(lambda own, s: draw(own.functions, s), made, schedule, owner=model)
+    return Generator(numbers, replace(made.source, reading=reading))
+
+
+def outline(make: Callable[[], Functions], schedule: Schedule) -> tuple[Sites, Tree, Tree]:
     """Under tracing: the prior's sites, a state and a row of y, in their shapes and types."""
     head, now = Sites(_blank), schedule.moment(0)
-    functions = head.run(Functions, model)
+    functions = head.run(make)
     first = Running(idle_key()).run(functions.initial, now)
     later = Running(idle_key()).run(functions.transition, first, now)
     state = jax.tree.map(lambda a, b: jnp.asarray(a + b), first, later)
@@ -68,23 +109,10 @@ def _each(function: Callable[[Law], Array], laws: Any) -> Tree:
     return function(laws)
 
 
-def reading(model: StateSpaceModel, schedule: Schedule) -> str:
-    """A fingerprint of what the model reads now, which keys the compiled functions below."""
-
-    def draw(schedule: Schedule) -> Tree:
-        sites, now = Running(idle_key()), schedule.moment(0)
-        functions, x = sites.run(Functions, model), outline(model, schedule)[1]
-        y = _each(partial(sites.draw, ""), Sites(_blank).run(functions.observation, x, now))
-        return x, y, sites.deterministic, {name: s.value for name, s in sites.latent.items()}
-
-    return fingerprint(draw, schedule)
-
-
-@partial(jax.jit, static_argnames=("model", "reading", "mode"))
+@compiled("mode")
 def generate(
     keys: Array,
-    model: StateSpaceModel,
-    reading: str,
+    model: Generator,
     mode: Mode,
     schedule: Schedule,
     thetas: Theta,
@@ -92,12 +120,12 @@ def generate(
 ) -> Generated:
     """One draw for each key. `thetas` holds some or all of θ for each, and `xs` the states that
     `mode` needs: one for each unit, or one for each row."""
-    _, blank, _ = outline(model, schedule)
+    _, blank, _ = outline(model.functions, schedule)
 
     def one(key: Array, given: Theta, xs: Tree) -> Generated:
         prior_key, rows_key = jax.random.split(key)
         head = Running(prior_key, given)
-        functions = head.run(Functions, model)
+        functions = head.run(model.functions)
 
         def step(carry: Tree, row: Array) -> tuple[Tree, Tree]:
             now, is_first = schedule.moment(row), schedule.is_first[row]
@@ -137,16 +165,14 @@ def generate(
     return jax.vmap(one)(keys, thetas, xs)
 
 
-@partial(jax.jit, static_argnames=("model", "reading"))
-def reads_out_of_range(
-    model: StateSpaceModel, reading: str, schedule: Schedule, fresh: bool
-) -> Array:
+@compiled()
+def reads_out_of_range(model: Generator, schedule: Schedule, fresh: bool) -> Array:
     """For each row, whether the model indexes an array past its end, which JAX does not report.
 
     With `fresh`, each series starts from `initial`.
     """
-    _, x, _ = outline(model, schedule)
-    functions = Sites(_blank).run(Functions, model)
+    _, x, _ = outline(model.functions, schedule)
+    functions = Sites(_blank).run(model.functions)
 
     def fails(function: Callable[..., Any], *args: Any) -> Array:
         def run(*args: Any) -> None:

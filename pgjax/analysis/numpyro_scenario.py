@@ -1,7 +1,6 @@
 """Predictive draws and forecasts of a NumPyro model, which is run on a series of their length."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ import xarray as xr
 from jax import Array
 
 from pgjax import trees
+from pgjax._xla.compiler import compiled
 from pgjax._xla.fingerprints import double_precision
 from pgjax.checks import check_key
 from pgjax.data import datasets
@@ -197,7 +197,7 @@ def _replay(source: Written, data: list[Array], keys: Array, held: Tree, ahead: 
     return jax.device_get(_replayed(source, data, keys, held, ahead))
 
 
-@partial(jax.jit, static_argnums=(0, 4))
+@compiled("source", "ahead")
 def _replayed(source: Written, data: Any, keys: Array, held: Tree, ahead: int | None) -> Any:
     def one(key: Array, held: Tree) -> tuple[Made, Array]:
         replay = Replay(key, held, ahead)

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 from jax import Array
 
+from pgjax._xla.cache import reusing
 from pgjax.analysis.numpyro_scenario import NumPyroScenario
 from pgjax.analysis.scenario import Scenario
 from pgjax.analysis.timeline import fitted_data, future_of
@@ -20,6 +21,7 @@ from pgjax.run.memory import check_memory
 from pgjax.run.problem import Model
 
 
+@reusing()
 def simulate(
     key: Array,
     model: Model,
@@ -68,6 +70,7 @@ def simulate(
     return tree(groups if counted else groups | data_groups(observed), {})
 
 
+@reusing()
 def forecast(
     key: Array, model: Model, fit: xr.DataTree, horizon: Any = None, *, inputs: Any = None
 ) -> xr.DataTree:

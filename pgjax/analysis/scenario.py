@@ -1,7 +1,6 @@
 """The rows that a model should draw, and its labelled draws of them."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -36,13 +35,13 @@ class Scenario:
         future: Labels | None = None,
     ) -> None:
         check_lags(model.lags, observed.labels)
-        self._model, self._own = model, observed.labels
+        self._lags, self._own = model.lags, observed.labels
         self.labels = future or observed.labels.after(model.lags)
 
         def attempt(form: Observed) -> tuple[Schedule, Any]:
             schedule = _schedule(model.lags, form, future)
-            generation.reading(model, schedule)  # so that its arrays are read in 64 bits
-            return schedule, jax.eval_shape(partial(_shapes, model), schedule)
+            self._model = generation.generator(model, schedule)
+            return schedule, jax.eval_shape(_shapes, self._model, schedule)
 
         observed = observed._replace(inputs=inputs) if future else observed
         with double_precision():
@@ -81,14 +80,14 @@ class Scenario:
         for name, shape in wanted.items():
             array = states.get(datasets.variable_name(name, states.dims))
             if array is not None:
-                rows = datasets.rows_of(fit, array, self._model.lags)
+                rows = datasets.rows_of(fit, array, self._lags)
                 paths[name] = rows if rows.shape[3:] == shape.shape else None
         lacking = [n for n in (*self._parameters, *wanted) if (thetas | paths).get(n) is None]
         if lacking:
             raise ValueError(f"The fit lacks {lacking} of this model. Give the model that made it.")
         xs = jax.tree.unflatten(jax.tree.structure(self._state), paths.values())
         if mode == "continue":
-            last = np.cumsum(self._own.lengths - self._model.lags) - 1
+            last = np.cumsum(self._own.lengths - self._lags) - 1
             xs = jax.tree.map(lambda a: a[:, :, last], xs)
         count = len(each["chain"]) * len(each["draw"])
         thetas, xs = jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), (thetas, xs))
@@ -103,9 +102,8 @@ class Scenario:
             needed = 32 * int(count) * self.labels.cells * width
             check_memory(needed, "Ask for fewer draws or times.", on_device=on_device)
         with double_precision():
-            reading = generation.reading(model, schedule)
             beyond = np.flatnonzero(
-                generation.reads_out_of_range(model, reading, schedule, mode != "continue")
+                generation.reads_out_of_range(model, schedule, mode != "continue")
             )
             if len(beyond):
                 raise ValueError(
@@ -114,9 +112,7 @@ class Scenario:
                 )
             thetas, xs = jax.tree.map(_widened, (thetas, xs))
             keys = jax.random.split(key, count)
-            made = jax.device_get(
-                generation.generate(keys, model, reading, mode, schedule, thetas, xs)
-            )
+            made = jax.device_get(generation.generate(keys, model, mode, schedule, thetas, xs))
         for row in np.flatnonzero(~made.valid.any(0))[:1]:
             raise ValueError(
                 f"At {self.labels.describe(row)} every draw gave a distribution invalid arguments. "
@@ -145,8 +141,8 @@ def _widened(array: np.ndarray) -> np.ndarray:
     return array.astype(float) if array.dtype.kind == "f" else array
 
 
-def _shapes(model: StateSpaceModel, schedule: Schedule) -> Tree:
-    head, state, y = generation.outline(model, schedule)
+def _shapes(model: generation.Generator, schedule: Schedule) -> Tree:
+    head, state, y = generation.outline(model.functions, schedule)
     if schedule.past is not None:
         given, drawn = trees.row_shapes(trees.take(schedule.past, 0)), y
         if jax.tree.map(lambda a: a.shape, given) != jax.tree.map(lambda a: a.shape, drawn):

@@ -5,7 +5,6 @@ statistic of the three changes on average.
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +14,8 @@ import pandas as pd
 from jax import Array
 
 from pgjax import trees
+from pgjax._xla.cache import reusing
+from pgjax._xla.compiler import compiled
 from pgjax._xla.fingerprints import double_precision
 from pgjax.analysis.generation import Generated
 from pgjax.analysis.scenario import Scenario
@@ -51,6 +52,7 @@ class UpdateCheck:
         return self.verdict
 
 
+@reusing()
 @double_precision()
 def check_update(
     key: Array,
@@ -107,7 +109,7 @@ def _shortened(observed: Observed, rows: int) -> Observed:
     return Observed(y, inputs, replace(labels, times=[times[:rows] for times in labels.times]))
 
 
-@partial(jax.jit, static_argnames="update")
+@compiled("update")
 def _both(
     keys: Array, target: ModelTarget, rows: Array, made: Generated, update: Update
 ) -> tuple[Theta, Theta]:

@@ -51,6 +51,16 @@ def parts(law: Law) -> Iterator[Law]:
         yield from parts(part)
 
 
+def kinds(law: Law) -> list[type]:
+    """Of its parts and their transforms."""
+    return [type(k) for part in parts(law) for k in (part, *links(getattr(part, "transforms", [])))]
+
+
+def is_foreign(law: Law) -> bool:
+    """Whether it has code of the user's own."""
+    return not all(kind.__module__.startswith(("numpyro.", "pgjax.")) for kind in kinds(law))
+
+
 def _inner(law: Law) -> list[Law]:
     if isinstance(law, MIXTURES):
         return [law.mixing_distribution, *components(law)]

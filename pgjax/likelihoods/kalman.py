@@ -68,7 +68,7 @@ class Kalman(Likelihood):
     def log_joint(self, theta: Theta, path: Tree) -> Array:
         """Without the exact readings, which a path meets only up to rounding."""
         if not self.part.may_be_exact:
-            return self.target.log_joint(theta, path)
+            return self.target.log_reported(theta, self.target.log_terms(theta, path))
         steps = self.target.at(theta)
 
         def term(parent: Tree, row: Row, draw: Tree) -> Array:
@@ -77,7 +77,7 @@ class Kalman(Likelihood):
             return rest + log_density(noise, errors, present & (variances > 0)).sum()
 
         terms = jax.vmap(term)(steps.history(path), steps.rows, path) + log_rest(steps, None, path)
-        return self.target.log_prior(theta) + terms.sum()
+        return self.target.log_reported(theta, terms)
 
     def at(
         self, theta: Theta, mode: Mode, keeps_steps: bool = False

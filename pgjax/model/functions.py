@@ -11,9 +11,11 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
+from numpyro.primitives import Messenger
 
 from pgjax.data.labels import STATE
 from pgjax.distributions.validity import Law
+from pgjax.model.numbers import Numbers
 from pgjax.smc.feynman_kac import Theta
 from pgjax.trees import Tree
 
@@ -26,6 +28,7 @@ class Moment(NamedTuple):
     u: Tree
     past: Tree
     y: Tree = None
+    is_padding: Array | None = None
 
 
 def keywords(function: Callable[..., Any]) -> list[str]:
@@ -37,9 +40,9 @@ def keywords(function: Callable[..., Any]) -> list[str]:
 class Functions:
     """A model's functions at one θ. Making this draws θ with `numpyro.sample`."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._theta, self.fixed = _draw_theta(model.prior)
+    def __init__(self, model: Any, numbers: Numbers | None = None) -> None:
+        self._model, self._numbers = model, numbers or Numbers({}, {}, 0)
+        self._theta, self.fixed = _draw_theta(model.prior, self._numbers)
 
     def initial(self, now: Moment) -> Tree:
         return _state("initial", self._call("initial", now))
@@ -56,22 +59,40 @@ class Functions:
 
     def _call(self, role: str, now: Moment, *args: Any) -> Any:
         function = getattr(self._model, role)
-        extra = {name: getattr(now, name) for name in keywords(function)}
-        u = now.t if now.u is None else now.u
-        # Copies, since a user's function may change a dict in place.
-        return function(dict(self._theta), *jax.tree.map(lambda a: a, args), u, **extra)
+        fixed = {n: value for n, value in self.fixed.items() if not self._numbers.has(n)}
+
+        def call(theta: Theta, args: Tree, now: Moment) -> Any:
+            whole = {name: (theta | fixed)[name] for name in self._theta}
+            extra = {name: getattr(now, name) for name in keywords(function)}
+            u = now.t if now.u is None else now.u
+            # Copies, since a user's function may change a dict in place.
+            return function(whole, *jax.tree.map(lambda a: a, args), u, **extra)
+
+        theta = {n: value for n, value in self._theta.items() if n not in fixed}
+        return self._numbers.call(role, call, theta, args, now)
 
 
 def parts_of(tree: Any, default: str) -> dict[str, Any]:
     return dict(tree) if isinstance(tree, Mapping) else {default: tree}
 
 
-def _draw_theta(prior: Any) -> tuple[Theta, Theta]:
+class _Swapping(Messenger):
+    def __init__(self, prior: Callable[[], Any], numbers: Numbers) -> None:
+        super().__init__(prior)
+        self._numbers = numbers
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample":
+            msg["fn"] = self._numbers.of_prior(msg["name"], msg["fn"])
+
+
+def _draw_theta(prior: Any, numbers: Numbers) -> tuple[Theta, Theta]:
     """All of θ, and the fixed part of it."""
     if callable(prior):
-        sites = handlers.trace(prior).get_trace().values()
+        sites = handlers.trace(_Swapping(prior, numbers)).get_trace().values()
         kept = [s for s in sites if s["type"] != "plate" and not s.get("is_observed")]
         return {site["name"]: site["value"] for site in kept}, {}
+    prior = {name: numbers.of_prior(name, entry) for name, entry in prior.items()}
     fixed = {n: _converted(v) for n, v in prior.items() if not isinstance(v, dist.Distribution)}
     drawn = {
         n: jnp.asarray(numpyro.sample(n, _converted(v))) for n, v in prior.items() if n not in fixed

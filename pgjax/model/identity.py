@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from numpyro.distributions import transforms
 
 from pgjax import trees
 from pgjax._xla.fingerprints import double_precision, fingerprint, largest_integer
 from pgjax.distributions.density import log_density
 from pgjax.distributions.draws import placeholder
-from pgjax.distributions.validity import Law, parts
+from pgjax.distributions.validity import Law, is_foreign, kinds
 from pgjax.model.simulator import Running, idle_key
 from pgjax.smc.feynman_kac import Theta, Update
 from pgjax.trees import Tree
@@ -34,8 +35,9 @@ _WHOLE_IN_LEAVES = frozenset(
     getattr(dist, name)
     for name in """BernoulliLogits BernoulliProbs Beta BinomialLogits BinomialProbs
     CategoricalLogits CategoricalProbs Dirichlet ExpandedDistribution Exponential Gamma HalfCauchy
-    HalfNormal Independent LogNormal Normal Poisson StudentT Uniform""".split()
-)
+    HalfNormal Independent InverseGamma LogNormal NegativeBinomial2 Normal Poisson StudentT
+    TransformedDistribution Uniform""".split()
+) | {transforms.AffineTransform, transforms.ExpTransform, transforms.PowerTransform}
 
 
 class LargeIntegers(OverflowError):
@@ -88,7 +90,8 @@ def check_unchanged(program: Any, data: Tree) -> None:
 
 
 def _reading(program: Any, data: Tree) -> Reading:
-    return Reading(jnp.result_type(float).name, fingerprint(program.every_part, data))
+    digest = fingerprint(program.every_part, data, owner=program.model)
+    return Reading(jnp.result_type(float).name, digest)
 
 
 class Reader(Running):
@@ -102,7 +105,7 @@ class Reader(Running):
         value = placeholder(law)
         value += jnp.asarray(len(self._found)).astype(value.dtype)  # which tells it from others
         self._found.append({name: _made_of(law, value)})
-        if _is_foreign(law):
+        if is_foreign(law):
             self._found.append(super().draw(name, law))
         return value
 
@@ -113,18 +116,22 @@ class Reader(Running):
         return result
 
 
-def _is_foreign(law: Law) -> bool:
-    kinds = [kind for part in parts(law) for kind in (part, *getattr(part, "transforms", ()))]
-    return not all(type(kind).__module__.startswith(("numpyro.", "pgjax.")) for kind in kinds)
-
-
 def _made_of(law: Law, value: Array) -> Tree:
     """Its kinds and shapes go into the name, and so into the structure of the result."""
-    kinds = [type(k).__name__ for p in parts(law) for k in (p, *getattr(p, "transforms", ()))]
-    name = f"{kinds}{law.batch_shape}{law.event_shape}"
-    if _is_foreign(law) or not all(type(part) in _WHOLE_IN_LEAVES for part in parts(law)):
+    name = f"{[kind.__name__ for kind in kinds(law)]}{law.batch_shape}{law.event_shape}"
+    if not _WHOLE_IN_LEAVES.issuperset(kinds(law)):
         return {name: log_density(law, value)}
-    return {name: jax.tree.leaves(law)}
+    return {name: _fields(law)}
+
+
+def _fields(node: Tree) -> Tree:
+    """The leaves, under the names of their owners' types. NumPyro's own order varies by process."""
+    if isinstance(node, dist.Distribution):
+        children = [vars(node).get(name) for name in sorted(node.gather_pytree_data_fields())]
+    else:
+        children = jax.tree.leaves(node, lambda child: child is not node)
+    is_leaf = len(children) == 1 and children[0] is node
+    return node if is_leaf else {type(node).__name__: [*map(_fields, children)]}
 
 
 def every_part(program: Any, data: Tree) -> Tree:

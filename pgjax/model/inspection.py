@@ -204,7 +204,7 @@ def _inspect_steps(
             "The model has no hidden state: no step draws anything. Use NUTS for such a model."
         )
 
-    inseparable, laws = {}, []
+    inseparable, laws, factors = {}, [], []
 
     def step(carry: Tree, draw: Tree) -> tuple[Tree, Array]:
         leaves = jax.tree.leaves(draw)
@@ -212,6 +212,7 @@ def _inspect_steps(
         # Within this trace, the zeros of a matrix that the head builds can be seen.
         own = again() if again and not markov else recursion
         new_carry, _ = sites.run(own.step, carry, row)
+        factors.extend(site.name for site in sites.observed)
         if own.observe is not None:
             sites.run(own.observe, new_carry, row)
         inseparable.update({site.name: inseparable_axes(site.law) for site in sites.observed})
@@ -242,6 +243,7 @@ def _inspect_steps(
             for law in laws
             for part in parts(law)
         ),
+        has_factors=bool(factors),
         is_panel=recursion.starts is not None,
         is_simulator=is_simulator,
     )

@@ -52,6 +52,7 @@ class Layout:
     observation_reads_parent: bool
     inseparable: dict[str, int]  # for each observed site, the axes that cannot be partly missing
     has_probabilities: bool  # whether a later step has an argument that must sum to one
+    has_factors: bool  # whether a later step scores more than its draws
     is_panel: bool
     is_simulator: bool
 

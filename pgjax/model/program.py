@@ -42,6 +42,7 @@ class Recursion(NamedTuple):
     first_proposal: Proposal | None = None
     fixed: dict[str, Array] | None = None  # parameters that are not sampled
     starts: Starts | None = None  # in a panel, `first` begins each series
+    is_padding: Array | None = None  # by row: one that only fills the series up to a common length
 
 
 class Program(Protocol):
@@ -50,6 +51,11 @@ class Program(Protocol):
     @property
     def keep_point_masses(self) -> bool:
         """Whether a point mass counts as a draw, stored in the path."""
+        ...
+
+    @property
+    def model(self) -> Any:
+        """As the user gave it. Programs of different models are equal if they compute the same."""
         ...
 
     @property

@@ -271,6 +271,13 @@ class ModelTarget(FeynmanKac):
     def log_joint(self, theta: Theta, path: Tree) -> Array:
         return self.log_prior(theta) + self.log_terms(theta, path).sum()
 
+    def log_reported(self, theta: Theta, terms: Array) -> Array:
+        """The prior and the `terms` of each time, without those of any padding."""
+        head, recursion = self.head(lambda name, _: theta[name])
+        if recursion.is_padding is not None:
+            terms = jnp.where(recursion.is_padding, 0.0, terms)
+        return head.log_density() + terms.sum()
+
     def log_density(self, theta: Theta, path: Tree) -> Array:
         """log p(θ, path, y), of what a user gave."""
         return _log_density(self, *self.checked(theta, path))

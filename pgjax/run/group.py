@@ -117,10 +117,20 @@ def _written(rows: Tree, new: Tree, row: Array) -> Tree:
     return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, row, 1), rows, new)
 
 
+def _share(target: ModelTarget, chain: Chain, changed: Array) -> Array:
+    is_padding = target.head(lambda name, _: chain.theta[name])[1].is_padding
+    if is_padding is None or not jnp.ndim(changed):
+        return changed.mean(dtype=float)
+    return changed.mean(dtype=float, where=~is_padding)
+
+
 def _record(
     target: ModelTarget, sampler: Sampler, chain: Chain, changed: Array, accepted: Any
 ) -> tuple[Draw, Array]:
-    stats = {"lp": sampler.log_density(target, chain), "path_change": changed.mean(dtype=float)}
+    stats = {
+        "lp": sampler.log_density(target, chain),
+        "path_change": _share(target, chain, changed),
+    }
     if accepted is not None:
         stats["accepted"] = accepted.astype(float)
     z = unconstrain(target, chain.theta, target.layout.continuous)

@@ -15,6 +15,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
 from pgjax import trees
+from pgjax._xla.cache import reusing
 from pgjax._xla.loops import each
 from pgjax._xla.tracing import eval_context, is_traced
 from pgjax.adaptation.options import Options
@@ -186,6 +187,7 @@ class _Hashed:
 
 
 @functools.lru_cache(maxsize=1)
+@reusing()
 def _pilot(hashed: _Hashed, options: Options, num_warmup: int, precision: Any) -> tuple[Run, bool]:
     """The pilots, and whether they disagree. `MCMC` calls `init` for each chain, and all must get
     one plan: hence a fixed key.

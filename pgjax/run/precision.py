@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from pgjax import trees
+from pgjax._xla.compiler import compiled
 from pgjax._xla.fingerprints import double_precision
 from pgjax.adaptation.policy import only_filters, unscored_part
 from pgjax.model.diagnosis import SamplingError
@@ -138,7 +139,7 @@ def log_terms_at(model: ModelTarget, chains: Chain) -> np.ndarray:
     return np.asarray(_terms(model, states, still, False, None))[0, : lanes.max() + 1]
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@compiled("filters", "part")
 def _terms(
     model: ModelTarget,
     states: tuple[Theta, Tree],

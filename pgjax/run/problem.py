@@ -20,6 +20,7 @@ from pgjax.model.functions import parts_of
 from pgjax.model.identity import LargeIntegers
 from pgjax.model.state_space import StateSpaceModel
 from pgjax.model.target import ModelTarget
+from pgjax.structure import padding
 from pgjax.structure.noiseless import HiddenNoise, as_it_is, reducer
 from pgjax.translation.target import numpyro_target
 from pgjax.trees import Tree
@@ -33,6 +34,7 @@ class Problem(NamedTuple):
     labels: Labels  # of the rows that have a state
     needs_double: bool = False  # if so, `build` may fail in 32 bits
     steps: np.ndarray | None = None  # the row of each step, unless each row is one step
+    length: int | None = None  # of the path, if the target may go on with padding
 
     def by_row(self, values: np.ndarray, combine: np.ufunc) -> np.ndarray:
         """From a last axis over steps. Rows before the first step take its value."""
@@ -53,9 +55,11 @@ def pose(
     *,
     reduce: bool = True,
     as_written: bool = False,
+    pad: bool = False,
 ) -> Problem:
     """To `reduce` takes noiseless coordinates out of the draws; it needs concrete data, and may
-    choose 64 bits. `as_written` keeps a NumPyro model's draws as its scan makes them."""
+    choose 64 bits. `as_written` keeps a NumPyro model's draws as its scan makes them.
+    To `pad` lets series of similar lengths share compiled code, where that is safe."""
     if not isinstance(panel, bool | np.bool_):
         raise TypeError(f"panel must be True or False, not {panel!r}.")
     if not (isinstance(model, StateSpaceModel) or callable(model)):
@@ -63,11 +67,13 @@ def pose(
     if panel and not isinstance(model, StateSpaceModel):
         raise ValueError("panel=True needs a StateSpaceModel, whose functions can take `unit`.")
 
-    def posed() -> Problem:
+    def posed(pad: bool = pad and not panel) -> Problem:
         kind: Any = partial(_numpyro, as_written=as_written)
-        kind = _state_space if isinstance(model, StateSpaceModel) else kind
+        kind = partial(_state_space, pad=pad) if isinstance(model, StateSpaceModel) else kind
         whole = in_the_form_that_fits(y, inputs, panel, partial(kind, model))
         reduced = reducer(whole.build) if reduce else as_it_is
+        if whole.length and not padding.is_harmless(whole.build(), reduced(whole.build())):
+            return posed(False)
         double = arrays.needs_double_precision(whole.observed[:2])
         return whole._replace(build=lambda: reduced(whole.build()), needs_double=double)
 
@@ -106,8 +112,9 @@ def _numpyro(model: Callable[..., Any], observed: Observed, as_written: bool) ->
     return Problem(build, observed, program.labels(count), steps=steps)
 
 
-def _state_space(model: StateSpaceModel, observed: Observed) -> Problem:
-    build = once(partial(conditioned, model, observed))
+def _state_space(model: StateSpaceModel, observed: Observed, pad: bool) -> Problem:
+    rows = padding.padded_length(len(observed.labels.unit)) if pad else None
+    build = once(partial(conditioned, model, observed, rows=rows))
     target, (y, inputs, labels) = build(), observed
     steps = np.flatnonzero(labels.position >= model.lags)
 
@@ -137,8 +144,8 @@ def _state_space(model: StateSpaceModel, observed: Observed) -> Problem:
             )
         # What is never read could still put NaN in a gradient.
         inputs = jax.tree.map(lambda a: np.nan_to_num(a, nan=1, posinf=1, neginf=1), inputs)
-        build = once(partial(conditioned, model, observed._replace(inputs=inputs)))
-    return Problem(build, observed, labels.after(model.lags))
+        build = once(partial(conditioned, model, observed._replace(inputs=inputs), rows=rows))
+    return Problem(build, observed, labels.after(model.lags), length=rows and len(steps))
 
 
 def _first_unknown(tree: Tree) -> int | None:

@@ -12,11 +12,13 @@ import xarray as xr
 from jax import Array
 
 from pgjax import trees
+from pgjax._xla.cache import reusing
 from pgjax._xla.fingerprints import double_precision
 from pgjax.adaptation.options import Options
 from pgjax.checks import check_count, check_key
 from pgjax.model.diagnosis import SamplingError, explain
 from pgjax.model.target import ModelTarget
+from pgjax.run import lessons
 from pgjax.run.checkpoint import Checkpoint, digest, holds_sites_as_written
 from pgjax.run.chunks import Run, advance
 from pgjax.run.group import Chunk
@@ -33,11 +35,12 @@ from pgjax.run.warmup import Warmup, chain_key
 from pgjax.samplers.protocol import Sampler
 from pgjax.smc.feynman_kac import Update
 
-_WARMUP, _WARMUP_FROM_A_FIT = 1000, 300
+_WARMUP = 1000
 _FEWEST_PARTICLES = 8  # that warm-up may choose
 _MOST_ITERATIONS = 2**31 - 1  # they are counted in 32 bits
 
 
+@reusing()
 def sample(
     key: Array,
     model: Model,
@@ -80,7 +83,7 @@ def sample(
             rest. pgjax moves the others.
         sampler: one of `pgjax.samplers`, or a combination of them, in place of the chosen one.
         init: starting values for some or all parameters, on their own scale, or an earlier fit,
-            which cuts the default warm-up to 300.
+            whose tuning is reused if it still fits. The default warm-up is then at most 300.
         panel: whether `y` and `inputs` hold many series, which share θ.
         thinning: keep one iteration in this many.
         keep_paths: "all"; an integer k, for the path of every k-th draw; or "summary", for none.
@@ -98,8 +101,8 @@ def sample(
         MemoryError: at once, if the draws or the particles would not fit.
     """
     options = Options(num_particles, method, resampling, guide, update, sampler).checked()
-    length = _WARMUP_FROM_A_FIT if isinstance(init, xr.DataTree) else _WARMUP
-    length = length if num_warmup is None else num_warmup
+    length = _WARMUP if num_warmup is None else num_warmup
+    earlier = str(init.attrs.get("tuning", "")) if isinstance(init, xr.DataTree) else ""
     check_key(key)
     check_count("num_chains", num_chains, 1)
     check_count("num_warmup", length, 0)
@@ -113,7 +116,9 @@ def sample(
     ):
         # A user's update, and a checkpoint of format 1, know the path by the scan's own sites.
         as_written = update is not None or holds_sites_as_written(checkpoint)
-        problem = pose(model, y, inputs, panel, as_written=as_written)
+        pad = not (as_written or sampler)
+        problem = pose(model, y, inputs, panel, as_written=as_written, pad=pad)
+        keep = keep._replace(length=problem.length)
         with double_precision() if (double := problem.needs_double) else contextlib.nullcontext():
             first = problem.build()
             check_room(first, problem.labels, keep, 8 if jax.config.read("jax_enable_x64") else 4)
@@ -135,7 +140,7 @@ def sample(
         def warm_up(target: ModelTarget) -> Iterator[Run]:
             bar.search()
             arguments = key, target, options.reading(target), int(length), keep.num_chains, given
-            warmup = Warmup(*arguments, may_end_early=num_warmup is None)
+            warmup = Warmup(*arguments, may_end_early=num_warmup is None, earlier=earlier)
             for run in stages(warmup, keep, saved, bar.update):
                 bar.remedy = run.sampler.describe(target).get("shortcut", "")
                 yield run
@@ -145,6 +150,7 @@ def sample(
             store = Store(keep, Tally(run))
             failure = _draw(chain_key(key), target, store, saved, bar.update)
             fit = as_tree(store, problem, target)
+            fit.attrs["tuning"] = lessons.written(run, options)
     if failure:
         raise SamplingError(failure, fit)
     if progress:

@@ -27,6 +27,7 @@ class Keep(NamedTuple):
     num_draws: int
     thinning: int  # iterations for each draw
     spacing: int  # draws for each kept path; 0 keeps none
+    length: int | None = None  # of a path, without any padding
 
     def rows(self, group: str, draws: int) -> int:
         """How many rows of `group` the first `draws` fill."""
@@ -62,7 +63,8 @@ class Store:
     def add(self, run: Run, chunk: Chunk) -> None:
         tally, count = self.tally, int(chunk.done.min()) // self.keep.thinning
         theta, states, stats = jax.tree.map(lambda a: a[:, :count], chunk.draws)
-        states, spacing = trees.named(states, STATE), self.keep.spacing
+        states = trees.on_host(trees.named(states, STATE), np.s_[:, :, : self.keep.length])
+        changes, spacing = chunk.changes[:, : self.keep.length], self.keep.spacing
         kept = slice(-tally.draws % spacing, None, spacing) if spacing else slice(0)
         paths = {name: a[:, kept] for name, a in states.items()}
         watched = {name: _watched(a) for name, a in states.items()}
@@ -73,7 +75,7 @@ class Store:
         for name in states if spacing != 1 and count else ():
             old = means.get(name, 0.0), squares.get(name, 0.0)
             means[name], squares[name] = _merged(*old, tally.draws, states[name])
-        self.tally = Tally(run, tally.draws + count, tally.changes + chunk.changes, means, squares)
+        self.tally = Tally(run, tally.draws + count, tally.changes + changes, means, squares)
 
     def put(self, start: int, groups: Groups) -> None:
         """Write the draws from number `start` on, as far as there is room."""
@@ -125,7 +127,7 @@ def check_room(target: ModelTarget, labels: Labels, keep: Keep, itemsize: int) -
     shapes = _outputs.eval_shape(target, layout.blank_theta(), path)
     theta, states = (sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in shapes)
     # A panel of unequal series is also copied into a padded array.
-    padded = 0 if labels.cells == layout.length else 2 * labels.cells / layout.length
+    padded = 0 if labels.cells == len(labels.unit) else 2 * labels.cells / layout.length
     paths = keep.rows("states", keep.num_draws) * states * (1 + padded)
     rest = keep.num_draws * (theta + 3 + min(states, _WATCHED_TIMES * _WATCHED_COORDINATES))
     rest += _PATHS_IN_FLIGHT * max(states, layout.length)

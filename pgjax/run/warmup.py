@@ -12,11 +12,14 @@ from pgjax.adaptation.options import Options
 from pgjax.adaptation.policy import Choice, Policy
 from pgjax.adaptation.recall import recalled
 from pgjax.model.target import ModelTarget
+from pgjax.run import lessons
 from pgjax.run.chunks import Run, advance
 from pgjax.run.group import Chunk
 from pgjax.samplers.protocol import Chain, by_chain, with_own
 from pgjax.samplers.window import Window, gathered
 from pgjax.trees import AnyArray, Tree
+
+_RESUMED = 300  # iterations at most
 
 
 class Warmup:
@@ -37,8 +40,10 @@ class Warmup:
         *,
         may_end_early: bool,
         alone: bool = False,
+        earlier: str = "",
     ) -> None:
-        """The chains share the starting values in `given`."""
+        """The chains share the starting values in `given`. `earlier` is a fit's `tuning`."""
+        self._arguments, self._earlier, self._is_resumed = (key, target, options), earlier, False
         self.target, self.length = target, length
         self._may_end_early, self._alone = may_end_early, alone
         self._start_key, self._host_key, self._chain_key = _split(key)
@@ -48,7 +53,33 @@ class Warmup:
 
     def begin(self) -> Run:
         choice = self.policy.begin(self._generator(0), self.points)
+        if self.length and (resumed := self._resumed(choice)):
+            return resumed
         return Run(**self._started(choice), warmed_up_at=None if self.length else 0)
+
+    def _resumed(self, choice: Choice) -> Run | None:
+        """A whole, short warm-up from what an earlier fit learnt, if the posterior has stayed."""
+        earlier = lessons.read(self._earlier, self._arguments[2], self.policy.users_own)
+        if not (earlier and self.policy.may_resume(earlier.sampler, choice)):
+            return None
+        run = Run(**self._started(choice._replace(sampler=earlier.sampler)))
+        if (tuning := earlier.taught(run.tuning)) is None:
+            return None
+        length = _RESUMED if self._may_end_early else self.length
+        alone = self._alone or jax.process_count() > 1  # only the first host gets here
+        short = Warmup(
+            *self._arguments,
+            length,
+            len(choice.chains.z),
+            may_end_early=self._may_end_early,
+            alone=alone,
+        )
+        short._is_resumed = True
+        run = run._replace(tuning=tuning)
+        while run.warmed_up_at is None:
+            if not earlier.hold_for(run := short.window(run, lambda _: None)()):
+                return None
+        return run
 
     def finish(self, run: Run, report: Callable[[int], object] = lambda _: None) -> Run:
         while run.warmed_up_at is None:
@@ -60,7 +91,7 @@ class Warmup:
 
         `report` is told how many iterations are made.
         """
-        share = self.policy.window_end(run.tuning, run.iteration)
+        share = self.policy.window_end(run.tuning, run.iteration, self._is_resumed)
         seen, changes, failures, extremes = None, np.zeros(()), 0, []
         for run, chunk in self._chunks(run, round(share * self.length)):  # noqa: B007, B020
             seen, changes = gathered(seen, chunk.seen), changes + chunk.changes.mean(0)

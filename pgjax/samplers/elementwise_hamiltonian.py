@@ -110,7 +110,7 @@ class ElementwiseHamiltonian(Move):
         return (
             Kalman(target).log_joint(*chain)
             if integrated_part(target)
-            else target.log_joint(*chain)
+            else super().log_density(target, chain)
         )
 
     def cost(self, target: ModelTarget) -> int:

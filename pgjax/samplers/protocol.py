@@ -82,7 +82,7 @@ class Sampler(ABC):
 
     def log_density(self, target: ModelTarget, chain: Chain) -> Array:
         """What is reported of a draw."""
-        return target.log_joint(*chain)
+        return target.log_reported(chain.theta, target.log_terms(*chain))
 
     def cost(self, target: ModelTarget) -> int:
         """Roughly that of a whole step, in passes of one particle over the series."""

@@ -44,6 +44,10 @@ class Unrolled:
     keep_point_masses = False
 
     @property
+    def model(self) -> Any:
+        return self.written.model
+
+    @property
     def reading(self) -> Any:
         return self.written.reading
 

@@ -25,9 +25,9 @@ _DATA = object()
 
 @dataclass(frozen=True)
 class Written:
-    model: Callable[..., Any]
+    model: Callable[..., Any] = field(compare=False)
     structure: Any
-    arguments: tuple[Any, ...] = field(compare=False)  # `reading` stands for them
+    arguments: tuple[Any, ...] = field(compare=False)  # `reading` stands for these two
     places: tuple[int, ...]  # of the data among those
     gaps: bool  # whether an observed NaN is missing
     rows: int | None  # of the series, if results are to be laid out by its times

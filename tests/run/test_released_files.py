@@ -43,7 +43,7 @@ def test_a_saved_fit_serves_forecasts_simulations_and_a_new_start(capsys):
     again = pgjax.sample(KEY, model, released.HOURLY, init=fit, **options)
     assert again.children.keys() == fit.children.keys()
     assert (
-        again.attrs.keys() - fit.attrs.keys() == {"sampler"}
+        again.attrs.keys() - fit.attrs.keys() == {"sampler", "tuning"}
         and fit.attrs.keys() < again.attrs.keys()
     )
     pgjax.print_summary(fit)

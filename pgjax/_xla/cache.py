@@ -1,0 +1,104 @@
+"""Keeping compiled code between processes, in JAX's compilation cache."""
+
+import contextlib
+import functools
+import gc
+import hashlib
+import os
+import platform
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import compilation_cache
+from jax._src.lru_cache import LRUCache
+
+MOST_BYTES = 1 << 29
+_SETTINGS = {"jax_traceback_in_locations_limit": 0}  # writing them out slows the lowering
+_OWN_SETTINGS = {"jax_persistent_cache_min_compile_time_secs": 0.05}
+_COLLECTED_AFTER = 100_000  # new objects; tracing makes very many, and frees few
+
+
+class _Folder(LRUCache):
+    """Never fails. An entry is read only if it is whole, and was made for this kind of CPU."""
+
+    def get(self, key: str) -> bytes | None:
+        with contextlib.suppress(OSError):
+            if (stored := super().get(name := f"{key}-{_processor()}")) is None:
+                return None
+            if stored[:32] == _seal(name, stored[32:]):
+                return stored[32:]
+            for damaged in self.path.glob(f"{name}*"):
+                damaged.unlink()
+        return None
+
+    def put(self, key: str, value: bytes) -> None:
+        with contextlib.suppress(OSError):
+            super().put(name := f"{key}-{_processor()}", _seal(name, value) + value)
+
+
+def _seal(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
+
+
+@functools.cache
+def _processor() -> str:
+    config: Any = np.show_config("dicts")
+    return hashlib.sha256(f"{platform.machine()}{config['SIMD Extensions']}".encode()).hexdigest()[
+        :12
+    ]
+
+
+def _own_folder() -> _Folder | None:
+    """Compiled code is run as it is found, so a folder that others can write to is not used."""
+    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:  # pyright: ignore[reportAttributeAccessIssue]
+        return None
+    with contextlib.suppress(OSError, ImportError, RuntimeError):
+        import platformdirs  # the rest of pgjax runs without it, and without filelock
+
+        path = Path(platformdirs.user_cache_dir("pgjax", appauthor=False))
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        found = path.stat()
+        if os.name != "posix" or (found.st_uid == os.getuid() and not found.st_mode & 0o022):
+            return _Folder(str(path), max_size=MOST_BYTES, lock_timeout_secs=1)
+    return None
+
+
+def folder_in_use() -> _Folder | None:
+    """None if the user has a cache of their own, or wants none."""
+    return folder if isinstance(folder := compilation_cache._cache, _Folder) else None
+
+
+def _begin(undo: contextlib.ExitStack) -> None:
+    settings = _SETTINGS
+    if compilation_cache._cache is None and (folder := _own_folder()):
+        settings = settings | _OWN_SETTINGS
+        undo.callback(setattr, compilation_cache, "_cache", None)
+        compilation_cache._cache = folder
+    for name, value in settings.items():
+        undo.callback(jax.config.update, name, getattr(jax.config, name))
+        jax.config.update(name, value)
+    undo.callback(gc.set_threshold, *(threshold := gc.get_threshold()))
+    gc.set_threshold(threshold[0] and max(threshold[0], _COLLECTED_AFTER), *threshold[1:])
+
+
+_lock, _undo, _calls = threading.Lock(), contextlib.ExitStack(), []
+
+
+@contextlib.contextmanager
+def reusing() -> Iterator[None]:
+    """For a user's call. The last one to end, in any thread, leaves JAX as the first found it."""
+    with _lock:
+        if not _calls:
+            _begin(_undo)
+        _calls.append(None)
+    try:
+        yield
+    finally:
+        with _lock:
+            _calls.pop()
+            if not _calls:
+                _undo.close()

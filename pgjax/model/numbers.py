@@ -1,0 +1,175 @@
+"""A model's numbers as data, so that models which differ only in those share compiled code.
+
+What shapes the code stays in it: integers, exponents, zeros, and whatever a function that draws
+with `numpyro.sample` reads from around it.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints, transforms
+from numpyro.primitives import Messenger
+
+from pgjax._xla import jaxprs
+from pgjax._xla.fingerprints import fingerprint, fresh_trace
+from pgjax._xla.tracing import is_traced
+from pgjax.distributions.validity import is_discrete, is_foreign
+from pgjax.trees import AnyArray, Tree
+
+Table = dict[str, list[AnyArray]]  # by the function or the parameter that reads them, in order
+Swap = Callable[..., Any]
+
+_MAY_BE_ZERO = "loc", "low", "high", "lower_bound", "upper_bound"
+_BOUNDED = frozenset(
+    getattr(constraints, name)
+    for name in "interval open_interval greater_than greater_than_eq less_than less_than_eq".split()
+)
+_COMPOSITE = dist.Distribution, constraints.Constraint, transforms.Transform
+
+
+class _Opaque(Exception):
+    """A function draws, or returns a distribution whose numbers may be out of sight."""
+
+
+class _NoSites(Messenger):
+    def process_message(self, msg: dict[str, Any]) -> None:
+        raise _Opaque
+
+
+class Numbers:
+    """Puts the `given` numbers in the place of the model's `own`. Without any, it finds those.
+
+    An array as long as the `rows` of the series may have zeros, as it is no matrix of the model.
+    """
+
+    def __init__(self, own: Table, given: Table | None, rows: int) -> None:
+        self.own, self._given, self._rows = own, given, rows
+
+    def of_prior(self, name: str, entry: Any) -> Any:
+        """A distribution or a fixed value."""
+        if (swap := self._swap(f"prior {name}")) is None:
+            return entry
+        if not isinstance(entry, dist.Distribution):
+            return swap(entry)
+        return entry if is_foreign(entry) else _with_numbers(entry, swap)
+
+    def has(self, parameter: str) -> bool:
+        return bool(self.own.get(f"prior {parameter}"))
+
+    def call(self, role: str, function: Callable[..., Any], *args: Tree) -> Any:
+        """`function(*args)`, which are all that it may take from a trace."""
+        if (swap := self._swap(role)) is None:
+            return function(*args)
+        try:
+            return _with_numbers(_rerun(function, args, swap), swap)
+        except _Opaque:
+            return function(*args)
+
+    def _swap(self, name: str) -> Swap | None:
+        if self._given is None:
+            found = self.own[name] = []
+        elif name not in self.own:
+            return None
+        else:
+            found = list(zip(self.own[name], self._given[name], strict=True))
+
+        def swap(value: Any, *, may_be_zero: bool = False, may_be_whole: bool = False) -> Any:
+            if is_traced(value) or not isinstance(
+                value, int | float | np.number | np.ndarray | jax.Array
+            ):
+                return value
+            if not jnp.issubdtype(
+                jnp.result_type(value), np.number if may_be_whole else np.floating
+            ):
+                return value
+            array = np.array(value, jnp.result_type(float))
+            is_long = array.ndim and len(array) >= self._rows and array.shape[1:2] != (len(array),)
+            if not (
+                array.size and np.isfinite(array).all() and (may_be_zero or is_long or array.all())
+            ):
+                return value
+            if self._given is None:
+                found.append(array)
+                return jnp.zeros(
+                    array.shape, jnp.result_type(value, float)
+                )  # a tracer, as it will be
+            if found and np.array_equal(found[0][0], array.astype(found[0][0].dtype)):
+                return jnp.asarray(found.pop(0)[1], jnp.result_type(value, float))
+            return value
+
+        return swap
+
+
+def numbers_in(run: Callable[[Numbers, Tree], Tree], data: Tree, rows: int) -> Table:
+    """Those that `run` reads. None if it needs their values, or fails as a later trace will."""
+    numbers = Numbers({}, None, rows)
+    try:
+        fingerprint(partial(run, numbers), data)
+    except Exception:
+        return {}
+    return {name: own for name, own in numbers.own.items() if own}
+
+
+def _rerun(function: Callable[..., Any], args: tuple[Tree, ...], swap: Swap) -> Any:
+    """Trace `function`, and run its equations on swapped numbers."""
+    returned = [None]
+
+    def traced(*args: Tree) -> list[Any]:
+        with _NoSites():
+            returned[0] = function(*args)
+        leaves: list[Any] = []
+
+        def collect(owner: Any, _: str, value: Any) -> Any:
+            leaves.extend([value] * is_traced(value))
+            return value
+
+        laws = jax.tree.leaves(returned, lambda node: isinstance(node, dist.Distribution))
+        if not all(isinstance(law, dist.Distribution) and not is_foreign(law) for law in laws):
+            raise _Opaque
+        _mapped(returned[0], collect)
+        return leaves
+
+    graph = fresh_trace(traced, *args)
+    results = iter(graph.result(jaxprs.with_constants(graph, args, swap)))
+    return _mapped(returned[0], lambda _, __, value: next(results) if is_traced(value) else value)
+
+
+def _with_numbers(laws: Any, swap: Swap) -> Any:
+    """With their arguments and bounds swapped. A transform's sign decides a support, and stays."""
+
+    def change(owner: Any, name: str, value: Any) -> Any:
+        is_bound = type(owner) in _BOUNDED
+        if not (is_bound or name in getattr(owner, "arg_constraints", ())) or name == "total_count":
+            return value
+        is_real = is_bound or not (isinstance(owner, dist.Delta) or is_discrete(owner))
+        return swap(value, may_be_zero=name in _MAY_BE_ZERO, may_be_whole=is_real)
+
+    return _mapped(laws, change)
+
+
+def _mapped(
+    node: Any, change: Callable[[Any, str, Any], Any], owner: Any = None, name: str = ""
+) -> Any:
+    """Each value within distributions, with its owner and name. Unlike their pytrees, this has
+    all their attributes, in an order that is the same in every process."""
+    if isinstance(node, dict):
+        return {key: _mapped(node[key], change) for key in node}
+    if type(node) in (list, tuple):
+        items = [_mapped(item, change) for item in node]
+        return node if all(a is b for a, b in zip(items, node, strict=True)) else type(node)(items)
+    if not isinstance(node, _COMPOSITE):
+        return change(owner, name, node)
+    fields = {key: _mapped(value, change, node, key) for key, value in sorted(vars(node).items())}
+    if all(value is vars(node)[key] for key, value in fields.items()):
+        return node
+    vars(new := copy.copy(node)).update(
+        {key: None if isinstance(value, weakref.ref) else value for key, value in fields.items()}
+    )
+    return new

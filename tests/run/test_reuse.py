@@ -1,0 +1,181 @@
+"""New numbers, more rows and an earlier fit cost little, and change no answer."""
+
+import contextlib
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+import pgjax
+from pgjax._xla import compiler
+from pgjax.run.problem import pose
+from pgjax.structure.padding import padded_length
+from tests import models
+
+KEY = jax.random.key(0)
+Y = 2 + 2 * np.random.default_rng(0).standard_normal(80)
+
+
+@contextlib.contextmanager
+def nothing_compiles():
+    names = []
+
+    def listen(event, _, fun_name=None, **__):
+        names.extend([fun_name] * (event == compiler.COMPILING[-1]))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert names == []
+
+
+def drift(mean=0.0, sd=1, noise=1.5):
+    return dataclasses.replace(
+        models.DRIFT,
+        prior={"drift": dist.Normal(mean, sd), "step_sd": 0.8},
+        observation=lambda p, x, u: dist.Normal(x, noise),
+    )
+
+
+def assert_exact(fit, y, mean=0.0, sd=1.0):
+    """Within five standard errors of 1,000 independent draws; the fit has 4,000."""
+    exact = models.drift_posterior(y, mean, sd**2)
+    draws = np.concatenate([fit.posterior["drift"].values[..., None], fit.states["x"]], -1)
+    scores = (draws - exact.mean) / np.sqrt(np.diag(exact.covariance))
+    assert np.abs(scores.mean((0, 1))).max() < 0.16
+    assert np.abs(scores.std((0, 1)) - 1).max() < 0.12
+
+
+def sample(model, y, **options):
+    return pgjax.sample(KEY, model, y, progress=False, **options)
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return sample(drift(), Y[:65])
+
+
+def test_padding_shows_nowhere(fit):
+    assert pose(drift(), Y[:65], pad=True).build().length == 80
+    assert_exact(fit, Y[:65])
+    assert fit.sample_stats["update_rate"].shape == (4, 65)
+    theta, path = {"drift": fit.posterior["drift"].values[0, 0]}, fit.states["x"].values[0, 0]
+    whole = drift().condition(Y[:65]).log_density(theta, path)
+    np.testing.assert_allclose(fit.sample_stats["lp"][0, 0], whole, rtol=1e-5)
+
+
+def test_observed_padding_would_be_noticed():
+    with pytest.raises(AssertionError):
+        assert_exact(sample(drift(), np.pad(Y[:65], (0, 15), "edge")).isel(time=slice(65)), Y[:65])
+
+
+def test_another_prior_and_more_rows_compile_nothing(fit):
+    pgjax.forecast(KEY, drift(), fit, 3)
+    with nothing_compiles():
+        other = sample(drift(-1.0, 0.2), Y[:71], init=fit)
+        ahead = pgjax.forecast(KEY, drift(noise=20.0), fit, 3)
+    assert_exact(other, Y[:71], -1.0, 0.2)
+    assert 19 < ahead.predictions["y"].std() < 21
+
+
+def test_a_fit_from_a_file_lends_its_tuning_unless_the_posterior_has_moved(fit, tmp_path):
+    fit.to_netcdf(tmp_path / "fit.nc")
+    earlier = xr.load_datatree(tmp_path / "fit.nc")
+    with nothing_compiles():
+        near = sample(drift(), Y[:66], init=earlier)
+    assert near.attrs["num_warmup"] == 180
+    assert near.sample_stats["ess"].min() > 0.8 * fit.sample_stats["ess"].min()
+    assert_exact(near, Y[:66])
+    far = sample(drift(), moved := np.append(Y[:65], np.full(15, 30.0)), init=earlier)
+    assert far.attrs["num_warmup"] != 180
+    assert_exact(far, moved)
+
+
+@pytest.mark.parametrize("text", ["", "[1]", '[0,{"__kind__":"os:system","fields":{}},1,2]'])
+def test_an_unreadable_tuning_is_learnt_again(fit, text):
+    earlier = fit.copy()
+    earlier.attrs["tuning"] = text
+    assert_exact(sample(drift(), Y[:66], init=earlier), Y[:66])
+
+
+def with_factor(p, x, u):
+    numpyro.factor("penalty", -(p["drift"] ** 2))
+    return dist.Normal(x)
+
+
+@pytest.mark.parametrize("transition", [with_factor, lambda p, x, u: dist.Normal(jnp.exp(x))])
+def test_what_cannot_run_on_without_data_is_not_padded(transition):
+    model = dataclasses.replace(drift(), transition=transition)
+    assert pose(model, Y[:65], pad=True).build().length == 65
+
+
+@given(st.integers(64, 10**7))
+def test_few_lengths_with_little_waste(rows):
+    assert rows <= padded_length(rows) < 1.25 * rows
+    assert len({padded_length(rows) for rows in range(500, 1001)}) == 5
+
+
+def numbered(a, b, c, table):
+    def prior():
+        numpyro.sample("s", dist.Uniform(0, c))
+        numpyro.sample("m", dist.TruncatedNormal(a, b, low=-c))
+
+    return pgjax.StateSpaceModel(
+        prior,
+        lambda p, u: dist.Normal(p["m"], a),
+        lambda p, x, u: dist.StudentT(c, b * x + table[u], p["s"]),
+        lambda p, x, u: dist.LogNormal(a * x + b, 1.0),
+    )
+
+
+@settings(max_examples=5)
+@given(st.lists(st.sampled_from([0.5, 1.0, 2.0, 3]), min_size=3, max_size=3), st.integers(0, 99))
+def test_shared_code_reads_each_models_own_numbers(numbers, seed):
+    (a, b, c), rng = map(float, numbers), np.random.default_rng(seed)
+    table, x, y = rng.integers(0, 2, 4) * rng.random(4), rng.standard_normal(4), 1 + rng.random(4)
+    target = numbered(a, b, c, jnp.asarray(table)).condition(y)
+    assert target.program == numbered(0.1, 0.2, 0.3, jnp.ones(4)).condition(y).program
+    exact = stats.truncnorm.logpdf(0.1, (-c - a) / b, np.inf, a, b) - np.log(c)
+    exact += (
+        stats.norm.logpdf(x[0], 0.1, a) + stats.lognorm.logpdf(y, 1, 0, np.exp(a * x + b)).sum()
+    )
+    exact += stats.t.logpdf(x[1:], c, b * x[:-1] + table[1:], 0.3).sum()
+    np.testing.assert_allclose(target.log_density({"s": 0.3, "m": 0.1}, x), exact, rtol=1e-4)
+
+
+def test_what_is_no_plain_number_tells_models_apart():
+    def calling(function):
+        return lambda p, x, u: dist.Normal(jax.pure_callback(function, x, x))
+
+    observations = [
+        calling(np.sin),
+        calling(np.cos),
+        lambda p, x, u: dist.Normal(x**2.0),
+        lambda p, x, u: dist.Normal(x**3.0),
+        lambda p, x, u: dist.Normal(x, 0.0),
+        lambda p, x, u: dist.Normal(x, 1.0),
+        lambda p, x, u: dist.Normal(jnp.arange(2.0).at[u].get(mode="clip") * x),
+        lambda p, x, u: dist.Normal(jnp.arange(2.0).at[u].get(mode="fill") * x),
+    ]
+    each = [dataclasses.replace(drift(), observation=own) for own in observations]
+    assert len({model.condition(Y[:4]).program for model in each}) == len(each)
+
+
+def test_only_the_latest_compiled_functions_are_kept():
+    double = compiler.compiled()(lambda x: 2 * x)
+    for size in range(compiler.KEPT + 1):
+        double(np.ones(size))
+    with nothing_compiles():
+        double(np.ones(1))
+    with pytest.raises(AssertionError), nothing_compiles():
+        double(np.ones(0))
