@@ -5,9 +5,13 @@ from pgjax import (
     models,
     samplers,
 )
+from pgjax.analysis.backtest import backtest
+from pgjax.analysis.evidence import log_evidence
 from pgjax.analysis.filtering import particle_filter
-from pgjax.analysis.plots import plot_forecast, plot_states, plot_update_rate
+from pgjax.analysis.plots import plot_forecast, plot_residuals, plot_states, plot_update_rate
+from pgjax.analysis.pointwise import log_likelihood
 from pgjax.analysis.predictive import forecast, simulate
+from pgjax.analysis.residuals import residuals
 from pgjax.analysis.update_check import check_update
 from pgjax.model.diagnosis import SamplingError
 from pgjax.model.state_space import StateSpaceModel
@@ -35,6 +39,7 @@ __all__ = [
     "StateSpaceModel",
     "Status",
     "Steps",
+    "backtest",
     "backward_step",
     "check_update",
     "cpf_step",
@@ -43,13 +48,17 @@ __all__ = [
     "guide",
     "hamiltonian_step",
     "init",
+    "log_evidence",
+    "log_likelihood",
     "models",
     "particle_filter",
     "path_update",
     "plot_forecast",
+    "plot_residuals",
     "plot_states",
     "plot_update_rate",
     "print_summary",
+    "residuals",
     "sample",
     "samplers",
     "simulate",

@@ -24,6 +24,10 @@ def check_count(name: str, value: Any, least: int) -> None:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
 
 
+def host_generator(key: Any) -> np.random.Generator:
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())
+
+
 def check_key(key: Any) -> None:
     if not isinstance(key, jax.Array | np.ndarray) or jax.random.key_data(key).ndim != 1:
         raise TypeError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}.")

@@ -153,6 +153,20 @@ class GuideTrial:
         return Guide(chains, float(variance), min(ratios, default=1.0), found.rounding.max(0))
 
 
+def guide_at(
+    rng: np.random.Generator, target: ModelTarget, theta: Theta, z: np.ndarray
+) -> GuidedKalman | None:
+    """One that is anchored at the unconstrained `z`; None unless the observations are concave."""
+    if (anchor := likeliest_signal(target, theta)) is None:
+        return None
+    trial, spread = GuideTrial(target, anchor, True), None
+    for _ in range(2):
+        anchor, spread = trial.at(
+            rng, [Mode(z, np.eye(len(z)), anchor, 0.0, theta)], 1
+        ).chains.signal
+    return trial.likelihood(anchor, spread) if np.isfinite(anchor).all() else None
+
+
 @compiled()
 def _paths(likelihood: GuidedKalman, thetas: Theta, found: Tree) -> Tree:
     return likelihood.paths(jax.random.key(0), thetas, found)[0]

@@ -51,7 +51,7 @@ from pgjax.samplers import (
 )
 from pgjax.samplers.multiple_try import near_count
 from pgjax.samplers.pooling import first_pooling
-from pgjax.samplers.proposals import Proposal, effective_count
+from pgjax.samplers.proposals import Proposal, effective_count, proposal_from
 from pgjax.samplers.protocol import ByChain, Start, Tuning, by_chain
 from pgjax.samplers.window import Window
 from pgjax.structure.counted import counted, grid_of
@@ -261,6 +261,48 @@ class Policy:
             and (settled or window.skewness() < _SKEWED)
             and window.correlation() < _INDEPENDENT[bool(_find(sampler, ParticleMarginal))]
         )
+
+    def weighers(
+        self, rng: np.random.Generator, chosen: Choice, points: Points, draws: np.ndarray
+    ) -> Iterator[tuple[Sampler, Tuning, Start]]:
+        """Samplers whose tries have unbiased weights, best first, tuned to `draws` of z."""
+        target, count, part = self._target, self._num_chains, linear_part(self._target)
+        chains = initialisation.at(points(count, insist=not (part and part.may_be_exact)), count, 1)
+        mode = Mode(draws.mean(0), np.diag(draws.std(0)), None, 0.0, trees.on_host(chains.theta, 0))
+        chains = chains._replace(signal=chosen.chains.signal)
+
+        def candidates() -> Iterator[Sampler]:
+            if part and part.is_whole and not part.has_heavy_tails:
+                yield Kalman(names=self._names)
+            elif lattice_of(target):
+                yield Enumeration(names=self._names)
+            else:
+                yield from [GuidedKalman(names=self._names)] * (chains.signal is not None)
+                if self._can_twist and not self._is_mixed:
+                    yield TwistedMarginal(8, 4, names=self._names)
+                yield self._marginal(
+                    2 * self._particles_needed(rng, self._marginal(_FIRST_MARGINAL), mode)
+                )
+
+        for sampler in candidates():
+            sampler = Cycle(
+                [
+                    self._batched(
+                        sampler,
+                        _MARGINAL_LANES if isinstance(sampler, ParticleMarginal) else _LANES,
+                    )
+                ]
+            )
+            tuning = sampler.start(self._key, target, chains)
+            yield (
+                sampler,
+                jax.tree.map(
+                    lambda a: proposal_from(draws) if is_of_theta(a) else a,
+                    tuning,
+                    is_leaf=is_of_theta,
+                ),
+                chains,
+            )
 
     def _check(self) -> None:
         target, options = self._target, self._options
@@ -789,6 +831,11 @@ def _visited(modes: list[Mode]) -> tuple[list[Mode], str]:
     if modes[len(modes) // 2].log_mass > modes[0].log_mass - _ALIKE:
         return modes[:1], "; of many modes that look alike, as labellings do, it kept to one"
     return modes[: search.MOST_MODES], f"; of many modes it kept to the {search.MOST_MODES} largest"
+
+
+def is_partial(reason: str) -> bool:
+    """Whether it says that the chains leave some modes out."""
+    return "; of many modes" in reason
 
 
 def work(target: ModelTarget, sampler: Sampler) -> int:

@@ -1,73 +1,92 @@
-"""Filtered states and predictive likelihoods at one θ, by the best filter that the model allows."""
+"""Filtered states and predictive likelihoods, by the best filter that the model allows."""
 
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from jax import Array
 
 from pgjax import trees
 from pgjax._xla.cache import reusing
+from pgjax._xla.compiler import compiled
 from pgjax._xla.fingerprints import double_precision
-from pgjax.checks import check_choice, check_count, check_key
+from pgjax.analysis.ahead import Rows
+from pgjax.analysis.filters import CELLS, Filters, Restart, exact_filter
+from pgjax.analysis.fitted import Fitted
+from pgjax.analysis.following import Following, log_mean, resampled, weights_before
+from pgjax.analysis.timeline import continued
+from pgjax.checks import check_choice, check_count, check_key, host_generator
 from pgjax.data.datasets import data_groups, dataset, tree
-from pgjax.data.labels import STATE
-from pgjax.likelihoods.kalman import Kalman
+from pgjax.data.labels import STATE, Labels
 from pgjax.model.diagnosis import SamplingError, check_probabilities, likely_cause
 from pgjax.model.target import ModelTarget
 from pgjax.numerics.logs import finite
-from pgjax.run.problem import Model, pose
+from pgjax.run.memory import check_memory
+from pgjax.run.problem import Model, Problem, pose
+from pgjax.run.progress import counting
 from pgjax.run.store import check_particles
-from pgjax.smc.backward import parent_carries, trace_step
-from pgjax.smc.feynman_kac import FeynmanKac, Theta
+from pgjax.smc.backward import trace_step
+from pgjax.smc.feynman_kac import Theta
 from pgjax.smc.forward import free_filter
 from pgjax.smc.resampling import SCHEMES
 from pgjax.smc.state import PGState
-from pgjax.structure.linear import linear_part
 from pgjax.trees import AnyArray, Tree
 from pgjax.twisting.anchor import located, still_anchor
 from pgjax.twisting.bijectors import Bijectors
 from pgjax.twisting.newton import ascend
-from pgjax.twisting.twisted import Twisted, TwistedSteps, model_of
+from pgjax.twisting.twisted import Twisted
 
 _FEWEST = 2.5  # effective particles, at any time
 _DOUBTFUL, _COLLAPSED = 3.0, 15.0  # gaps between the log likelihoods of two runs
 _NEWTON_STEPS = 25
+_THETAS, _PARTICLES, _DRAWS = 128, 512, 32  # over a fit's own rows; the last two for each θ
+_FEWEST_THETAS = 20  # effective ones, over new rows
 
 
-class _Filtered(NamedTuple):
-    states: Tree
+class Filtered(NamedTuple):
+    """By step."""
+
+    reports: Tree  # then an axis of draws
     terms: AnyArray  # log p(y[t] | y[:t])
     ess: AnyArray
     total: float
 
 
 @reusing()
+@double_precision()
 def particle_filter(
     key: Array,
     model: Model,
     y: Any,
-    theta: Mapping[str, Any],
+    theta: Mapping[str, Any] | xr.DataTree,
     *,
     inputs: Any = None,
     num_particles: int = 2000,
+    num_draws: int | None = None,
     resampling: str = "systematic",
     panel: bool = False,
+    progress: bool = True,
 ) -> xr.DataTree:
     """Filter at `theta`: exactly if the model is linear and Gaussian, and else with particles.
 
     They come from the model's proposals or its transition or, if those collapse, from a guide.
 
+    Args:
+        y, inputs, panel: as for `sample`. With a fit: its own rows, those and new ones, or only
+            the new ones.
+        theta: values of all parameters, or a fit. Over new rows, its draws are reweighted, so that
+            each state is given all data up to its time, with θ integrated out.
+        num_draws: how many draws of each state to keep; by default, `num_particles`.
+        progress: whether to show a progress bar if it takes long.
+
     Returns:
         The group `states`, whose draws at time t follow p(x[t] | y[0..t]) and are no paths; and
         `sample_stats`, with `log_likelihood`, the estimate of log p(y[t] | y[0..t-1]), and `ess`,
-        the effective number of particles. The exponential of the sum of the first is unbiased.
-        An estimate that has collapsed is NaN, with a warning.
+        the effective number of particles. At one θ, the exponential of the sum of the first is
+        unbiased. An estimate that has collapsed is NaN, with a warning.
 
     Raises:
         SamplingError: if no particle can explain some observation.
@@ -75,78 +94,94 @@ def particle_filter(
     check_key(key)
     check_choice("resampling", resampling, SCHEMES)
     check_count("num_particles", num_particles, 2)
-    with double_precision():
-        problem = pose(model, y, inputs, panel)
-        target = problem.build()
-        check_particles(target, num_particles, 1)
-        values = target.checked(dict(theta), None)[0]
-        options = key, target, values, int(num_particles)
-        found = _exactly(*options) or _by_particles(*options, resampling)
-    terms, ess = problem.by_row(found.terms, np.add), problem.by_row(found.ess, np.minimum)
-    first = 0 if problem.steps is None else problem.steps[0]
-    states, stats = found.states, {"log_likelihood": terms[first:], "ess": ess[first:]}
-    labels = problem.labels.after(first)
+    check_count("num_draws", count := num_particles if num_draws is None else num_draws, 1)
+    if isinstance(theta, xr.DataTree):
+        return _from_fit(key, model, theta, y, inputs, int(count), progress)
+    problem = pose(model, y, inputs, panel)
+    target = problem.build()
+    check_particles(target, num_particles, 1, length=1)
+    _check_room(target, count)
+    values = jax.device_get(target.checked(dict(theta), None)[0])
+    found = filtered_at(key, target, values, int(num_particles), int(count), resampling, progress)
     if np.isnan(found.terms).any():
         place = target.program.describe_time(int(np.isnan(found.terms).argmax()))
         lost = "the log likelihood" if np.isnan(found.total) else "its term, though not the sum,"
         warnings.warn(
             f"The filter collapsed at {place}, so {lost} is NaN and the states there are "
             "unreliable. Raise num_particles, give the model a proposal, or check theta.",
-            stacklevel=2,
+            stacklevel=4,
         )
-    each = {"chain": np.arange(1), "draw": np.arange(num_particles)}
-    draws = {n: np.asarray(a).swapaxes(0, 1)[None] for n, a in trees.named(states, STATE).items()}
-    groups = {
-        "states": dataset(draws, each, labels),
-        "sample_stats": dataset(stats, {}, labels),
-    }
-    attrs = {"log_likelihood": found.total}
-    return tree(groups | data_groups(problem.observed), attrs)
-
-
-def _exactly(key: Array, target: ModelTarget, theta: Theta, size: int) -> _Filtered | None:
-    """Where the data are impossible it is None too, as particles can tell why."""
-    part = linear_part(target)
-    if not (part and part.is_whole) or part.has_heavy_tails:
-        return None
-    states, terms = jax.device_get(_kalman(key, target, theta, size))
-    ess = np.full(len(terms), float(size))
-    return _Filtered(states, terms, ess, terms.sum()) if np.isfinite(terms).all() else None
-
-
-@partial(jax.jit, static_argnums=3)
-def _kalman(key: Array, target: ModelTarget, theta: Theta, size: int) -> tuple[Tree, Array]:
-    steps, kalman = Kalman(target).at(theta, "wide", keeps_steps=True)
-    terms, gains = kalman.filtered()
-    reports = kalman.ensemble(key, gains, size, steps.rows, steps.report)
-    return target.program.states(reports), jnp.where(
-        target.log_prior(theta) > -jnp.inf, terms, jnp.nan
+    first = 0 if problem.steps is None else problem.steps[0]
+    terms, ess = problem.by_row(found.terms, np.add), problem.by_row(found.ess, np.minimum)
+    found = found._replace(
+        reports=target.program.states(found.reports), terms=terms[first:], ess=ess[first:]
     )
+    return _labelled(found, problem.labels.after(first), problem)
 
 
-def _by_particles(
-    key: Array, model: ModelTarget, theta: Theta, size: int, resampling: str
-) -> _Filtered:
-    """A state that barely moves can collapse with no sign in the weights, so it runs twice."""
-    fewest = min(_FEWEST, 1 + size / 100)
+def _check_room(target: ModelTarget, count: int) -> None:
+    width = sum(leaf.size for leaf in jax.tree.leaves(target.layout.carry))
+    check_memory(16.0 * target.length * count * width, "Lower num_draws, or num_particles.")
 
-    def run(target: FeynmanKac) -> tuple[PGState, _Filtered, np.ndarray, float]:
-        system, *found, own_ess = _filter(key, target, theta, size, resampling)
-        found = _Filtered(*jax.device_get(found))
-        gap = abs(found.total - float(_total(key, target, theta, size, resampling)))
-        return system, found, np.asarray(own_ess) < fewest, np.nan_to_num(gap, nan=np.inf)
 
-    system, found, collapsed, gap = run(model)
-    check_probabilities(model, system)
-    if (collapsed.any() or gap > _DOUBTFUL) and model.layout.gaussian_size:
-        guided = run(Twisted(model, still_anchor(_mode(key, model, theta, system), np.zeros(0))))
-        if np.isfinite(guided[1].total) and (guided[2].sum(), guided[3]) < (collapsed.sum(), gap):
-            _, found, collapsed, gap = guided
+def _labelled(found: Filtered, labels: Labels, problem: Problem) -> xr.DataTree:
+    draws = {
+        n: np.asarray(a).swapaxes(0, 1)[None] for n, a in trees.named(found.reports, STATE).items()
+    }
+    each = {"chain": np.arange(1), "draw": np.arange(next(iter(draws.values())).shape[1])}
+    stats = dataset({"log_likelihood": found.terms, "ess": found.ess}, {}, labels)
+    groups = {"states": dataset(draws, each, labels), "sample_stats": stats}
+    return tree(groups | data_groups(problem.observed), {"log_likelihood": found.total})
+
+
+def filtered_at(
+    key: Array,
+    target: ModelTarget,
+    theta: Theta,
+    size: int,
+    draws: int = 1,
+    resampling: str = "systematic",
+    progress: bool = False,
+) -> Filtered:
+    """A state that barely moves can collapse with no sign in the weights, so particles run twice."""
+    steps, fewest = np.arange(target.length), min(_FEWEST, 1 + size / 100)
+    filters = Filters(
+        None, trees.on_host(theta, np.newaxis), np.arange(1), size, draws, "reports", resampling
+    )
+    if kalman := exact_filter(target):  # where the data are impossible, particles can tell why
+        terms, _, _, reports = trees.on_host(filters._replace(source=kalman).whole(key, steps), 0)
+        if np.isfinite(terms).all():
+            return Filtered(reports, terms, np.full(len(terms), float(size)), terms.sum())
+
+    def run(source: Any) -> tuple[Filtered, np.ndarray, float]:
+        own = filters._replace(source=source)
+        with counting("filter", 2 * len(steps), progress) as bar:
+            terms, ess, own_ess, reports = trees.on_host(
+                own.whole(key, steps, report=bar.update), 0
+            )
+            again = own._replace(lanes=np.arange(1, 2), draws=1, wanted=None)
+            other = again.whole(key, steps, report=bar.update).terms.sum()
+        with np.errstate(invalid="ignore"):
+            gap = np.nan_to_num(abs(terms.sum() - other), nan=np.inf)
+        return Filtered(reports, terms, ess, terms.sum()), own_ess < fewest, gap
+
+    def system() -> PGState:
+        return _system(key, target, theta, int(np.clip(CELLS // target.length, 2, size)))
+
+    found, collapsed, gap = run(target)
+    if target.layout.has_probabilities:
+        check_probabilities(target, system())
+    if (collapsed.any() or gap > _DOUBTFUL) and target.layout.gaussian_size:
+        guided = run(
+            Twisted(target, still_anchor(_mode(key, target, theta, system()), np.zeros(0)))
+        )
+        if np.isfinite(guided[0].total) and (guided[1].sum(), guided[2]) < (collapsed.sum(), gap):
+            found, collapsed, gap = guided
     if not np.isfinite(found.total):
         time = int(np.isfinite(found.terms).argmin())
         raise SamplingError(
-            f"The filter failed at {model.program.describe_time(time)}: "
-            f"{likely_cause(model, system, time)}. Check theta, or raise num_particles."
+            f"The filter failed at {target.program.describe_time(time)}: "
+            f"{likely_cause(target, system(), time)}. Check theta, or raise num_particles."
         )
     doubted = found.ess < fewest
     doubted |= (
@@ -156,44 +191,81 @@ def _by_particles(
     return found._replace(terms=np.where(doubted, np.nan, found.terms), total=total)
 
 
-@partial(jax.jit, static_argnums=(3, 4))
-def _filter(
-    key: Array, target: FeynmanKac, theta: Theta, size: int, resampling: str
-) -> tuple[Any, ...]:
-    """The system, the fields of `_Filtered`, and the ESS of the filter's own weights."""
-    (filter_key, even_key), model = jax.random.split(key), model_of(target)
-    steps, own = target.at(theta), model.at(theta)
-    system, log_totals = free_filter(filter_key, steps, theta, size, resampling)
-
-    def evenly_weighted(now: Tree) -> Tree:
-        row, own_row, parents, draws, log_weights, uniform = now
-        if isinstance(steps, TwistedSteps):  # the weights must not know of later data
-            carries = jax.vmap(steps.advance, (0, None, 0))(parents, row, draws)
-            log_weights -= jax.vmap(steps.log_lookahead, (None, 0))(row.next, carries)
-        log_total = jax.nn.logsumexp(log_weights)
-        totals = jnp.cumsum(weights := jnp.exp(log_weights - log_total))
-        chosen = jnp.searchsorted(totals, (jnp.arange(size) + uniform) / size * totals[-1])
-        parents, draws = trees.take((parents, draws), jnp.minimum(chosen, size - 1))
-        reports = jax.vmap(own.report, (0, None, 0))(parents, own_row, draws)
-        return reports, log_total, 1 / (weights**2).sum()
-
-    particles = parent_carries(steps, system), system.particles, system.log_weights
-    uniforms = jax.random.uniform(even_key, (model.length,))
-    reports, unseen, ess = jax.lax.map(
-        evenly_weighted, (steps.rows, own.rows, *particles, uniforms)
-    )
-    terms = log_totals - np.log(size) + jnp.diff(unseen, prepend=0.0)
-    own_ess = 1 / jnp.exp(2 * system.log_weights).sum(1)
-    return system, model.program.states(reports), terms, ess, system.log_normalizer, own_ess
+@compiled("size")
+def _system(key: Array, target: ModelTarget, theta: Theta, size: int) -> PGState:
+    return free_filter(key, target.at(theta), theta, size, "systematic")[0]
 
 
-@partial(jax.jit, static_argnums=(3, 4))
-def _total(key: Array, target: FeynmanKac, theta: Theta, size: int, resampling: str) -> Array:
-    key = jax.random.fold_in(key, 2)
-    return free_filter(key, target.at(theta), theta, size, resampling)[0].log_normalizer
-
-
-@jax.jit
+@compiled()
 def _mode(key: Array, model: ModelTarget, theta: Theta, system: PGState) -> Array:
     start = finite(located(model, theta, trace_step(key, system).path))
     return ascend(Bijectors(model.at(theta)), start, _NEWTON_STEPS, 0 * start, False).mode
+
+
+def _from_fit(
+    key: Array, model: Model, fit: xr.DataTree, y: Any, inputs: Any, count: int, progress: bool
+) -> xr.DataTree:
+    observed, old, shows_old = continued(fit, y, inputs)
+    fitted = Fitted(model, fit, observed)
+    target, (thetas, lanes) = fitted.target, fitted.some(_THETAS)
+    rows = Rows(fitted.problem, target, trees.on_host(thetas, 0))
+    labels = rows.labels
+    is_new = labels.position >= (old - observed.labels.lengths + labels.lengths)[labels.unit]
+    _check_room(target, count)
+    terms, ess, reports = np.zeros(rows.count), np.zeros(rows.count), [None]
+
+    def absorb(
+        filters: Filters, chosen: np.ndarray, steps: np.ndarray, restart: Restart | None
+    ) -> None:
+        """The weights come from a first pass, and the draws from a second with the same noise."""
+        block = filters._replace(draws=1, wanted=None).whole(key, steps, restart, bar.update)
+        own = np.searchsorted(steps, rows.steps[chosen])
+        logs, sizes = block.terms[:, own].sum(-1), block.ess[:, own].min(-1)
+        before, after = weights_before(
+            np.where(is_new[chosen], logs, 0), labels.time_places[chosen]
+        )
+        terms[chosen], ess[chosen] = log_mean(
+            before, logs, np.minimum(sizes, filters.draws * _DRAWS)
+        )
+        thin = ~(1 / (after**2).sum(0) >= min(_FEWEST_THETAS, len(after) / 2))
+        terms[np.flatnonzero(chosen)[thin | (sizes.mean(0) < _FEWEST)]] = np.nan
+        columns, rng = np.full(len(steps), -1), host_generator(key)
+        columns[own] = np.arange(len(own))[:, None]
+        for places, block in filters.blocks(key, steps, restart):
+            kept = np.flatnonzero(columns[places] >= 0)
+            if reports[0] is None:
+                reports[0] = jax.tree.map(
+                    lambda a: np.zeros((target.length, count, *a.shape[3:]), a.dtype), block.kept
+                )
+            if len(kept):
+                lane, draw = resampled(rng, after[:, columns[places[kept]]], filters.draws, count)
+                for whole, part in zip(
+                    *map(jax.tree.leaves, (reports[0], block.kept)), strict=True
+                ):
+                    whole[steps[places[kept]]] = part[lane, kept, draw].swapaxes(0, 1)
+            bar.update(len(places))
+
+    shown = is_new | shows_old
+    with counting("filter", 2 * rows.steps[shown].size, progress) as bar:
+        if shows_old:
+            own = Filters(
+                exact_filter(target) or target,
+                thetas,
+                np.arange(lanes),
+                _PARTICLES,
+                _DRAWS * (_THETAS // lanes),
+                "reports",
+            )
+            absorb(own, ~is_new, np.sort(rows.steps[~is_new].ravel()), None)
+        if is_new.any():
+            following = Following(key, fitted, rows, is_new, "reports").sized(is_new)
+            absorb(following.filters, is_new, *following.plan(is_new))
+    if np.isnan(terms).any():
+        warnings.warn(
+            f"The weights collapsed at {labels.describe(np.isnan(terms).argmax())}, so the log "
+            "likelihood is NaN and the states there are unreliable. Fit again, with init=fit.",
+            stacklevel=5,
+        )
+    found = trees.on_host((target.program.states(reports[0]), terms, ess), shown)
+    lengths = np.bincount(labels.unit[shown], minlength=len(labels.times))
+    return _labelled(Filtered(*found, terms.sum()), labels.last(lengths), fitted.problem)

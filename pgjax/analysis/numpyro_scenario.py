@@ -12,6 +12,7 @@ from jax import Array
 from pgjax import trees
 from pgjax._xla.compiler import compiled
 from pgjax._xla.fingerprints import double_precision
+from pgjax.analysis.filters import CELLS, in_batches, joined
 from pgjax.checks import check_key
 from pgjax.data import datasets
 from pgjax.data.labels import OBSERVATION, Labels
@@ -54,17 +55,45 @@ class NumPyroScenario:
         held = {n: np.broadcast_to(a, (count, *a.shape)) for n, a in given.items()}
         return self._run(key, held, {"chain": np.arange(1), "draw": np.arange(count)}, None)
 
-    def from_fit(self, key: Array, fit: xr.DataTree, mode: str) -> dict[str, Any]:
-        if self._layout.is_simulator:
+    def from_fit(
+        self, key: Array, fit: xr.DataTree, mode: str, theta: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """It takes no `theta`."""
+        held, each = self._held(fit, mode != "start")
+        return self._run(key, held, each, None if mode == "start" else self._ahead)
+
+    def log_likelihood(self, key: Array, fit: xr.DataTree) -> xr.Dataset:
+        """Of each observed site, given the whole path. One that is laid out as y is summed by row."""
+        (held, each), leaves = self._held(fit, True), jax.tree.leaves(self._observed.y)
+        held = {n: a.astype(float) if a.dtype.kind == "f" else a for n, a in held.items()}
+        keys = jax.random.split(key, len(each["chain"]) * len(each["draw"]))
+        made = _replay(*self._source(None), keys, held, 0)[0]
+        terms = [made.terms[name].reshape(len(keys), -1) for name in made.y]
+        times = None
+        if all(made.terms[name].shape[1:2] == (len(leaves[0]),) for name in made.y):
+            terms = [sum(own.reshape(len(keys), len(leaves[0]), -1).sum(2) for own in terms)]
+            times = self._own.coords["time"]
+        table = np.concatenate(terms, 1)
+        seen = np.flatnonzero(table.any(0))
+        axis = {"row": seen} if times is None else {"time": times[seen]}
+        return datasets.dataset(
+            {OBSERVATION: table[:, seen].reshape(*map(len, each.values()), -1)}, each | axis
+        )
+
+    def _held(self, fit: xr.DataTree, with_path: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The draws of the latent sites, and their chains and numbers."""
+        if with_path and self._layout.is_simulator:
             raise ValueError(
                 "A fit does not hold all that this model's simulator goes on from. Write it as a "
                 "StateSpaceModel."
             )
-        states, held = datasets.group_of(fit, "states"), {}
+        states, held = datasets.group_of(fit, "states" if with_path else "posterior"), {}
         each = {dim: states[dim].values for dim in ("chain", "draw")}
         posterior = datasets.group_of(fit, "posterior").sel(each)
         whole = self._plan.whole
-        for name in [*whole.latent, *self._layout.later.slots]:
+        for name in (
+            [*whole.latent, *self._layout.later.slots] if with_path else self._layout.parameters
+        ):
             group = states if name in self._by_time or name not in whole.latent else posterior
             if (array := group.get(datasets.variable_name(name, group.dims))) is None:
                 raise ValueError(
@@ -75,7 +104,7 @@ class NumPyroScenario:
                 (axis, start), like = self._by_time[name], whole.latent[name].value.aval
                 rows = held[name][:, start : start + like.shape[axis]].astype(like.dtype)
                 held[name] = np.moveaxis(rows, 1, axis + 1)
-        return self._run(key, held, each, self._ahead)
+        return held, each
 
     def _source(self, filler: float | None, past: bool = False) -> tuple[Written, list[Array]]:
         """With `filler` for each y that is to be drawn; or the model on its own data."""
@@ -194,7 +223,14 @@ class NumPyroScenario:
 
 
 def _replay(source: Written, data: list[Array], keys: Array, held: Tree, ahead: int | None) -> Any:
-    return jax.device_get(_replayed(source, data, keys, held, ahead))
+    batches = in_batches(len(keys), CELLS // max((a.size for a in data), default=1))
+    return joined(
+        [
+            jax.device_get(_replayed(source, data, keys[b], trees.on_host(held, b), ahead))
+            for b in batches
+        ],
+        len(keys),
+    )
 
 
 @compiled("source", "ahead")

@@ -1,15 +1,16 @@
-"""Plots of states, forecasts and the path's update rate. They need the `plots` extra."""
+"""Plots of states, forecasts, residuals and the path's update rate. They need the `plots` extra."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from scipy import stats
 
 from pgjax.data.datasets import group_of
 
 _LEVELS = (0.9, 0.5)
-_MOST_PANELS = 6
+_MOST_PANELS, _MOST_LAGS, _BINS = 6, 36, 10
 _LEGEND = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 4, "frameon": False}
 _HISTORY = 4  # horizons of data before a forecast
 
@@ -72,6 +73,45 @@ def plot_forecast(
     return axes[0] if len(axes) == 1 else axes
 
 
+def plot_residuals(
+    residuals: xr.Dataset, name: str | None = None, *, unit: Any = None, ax: Any = None
+) -> Any:
+    """Draw the standardized errors, their autocorrelation and the histogram of the PIT.
+
+    The shaded bands hold 95% of what a right model gives. Returns the three axes.
+
+    Args:
+        residuals: the result of `residuals`.
+        name: one column or part of y; by default the first.
+        unit: the series of a panel to show; by default the first.
+        ax: three axes to draw in.
+    """
+    if not (isinstance(residuals, xr.Dataset) and {"pit", "standardized"} <= residuals.keys()):
+        raise ValueError("This is no result of pgjax.residuals. Pass one.")
+    own = _of_unit(residuals, unit)
+    extra = [dim for dim in own["pit"].dims if dim != "time"]
+    own = (
+        own.isel(dict.fromkeys(extra, 0))
+        if name is None
+        else own.sel({dim: name for dim in extra[:1]})
+    )
+    errors, pit = own["standardized"], own["pit"].dropna("time").values
+    course, lagged, histogram = axes = _axes(ax, 3, sharex=False)
+    shade = {"color": "C0", "alpha": 0.15, "linewidth": 0}
+    course.axhspan(-1.96, 1.96, **shade)
+    _points(course, errors)
+    course.set_ylabel("standardized error")
+    lags = np.arange(1, max(min(len(pit) // 4, _MOST_LAGS), 1) + 1)
+    series = errors.to_series()
+    lagged.axhspan(-1.96 / np.sqrt(len(pit)), 1.96 / np.sqrt(len(pit)), **shade)
+    lagged.vlines(lags, 0, [series.autocorr(lag) for lag in lags], "0.35")
+    lagged.set(xlabel="lag", ylabel="autocorrelation")
+    histogram.axhspan(*stats.binom.interval(0.95, len(pit), 1 / _BINS), **shade)
+    histogram.hist(pit, np.linspace(0, 1, _BINS + 1), histtype="step", color="0.35")
+    histogram.set(xlabel="PIT", ylabel="count")
+    return axes
+
+
 def plot_update_rate(fit: xr.DataTree, *, unit: Any = None, ax: Any = None) -> Any:
     """Draw each chain's share of sweeps that changed the path at each time. Returns the axes."""
     rate = _of_unit(group_of(fit, "sample_stats")[["update_rate"]], unit)["update_rate"]
@@ -105,7 +145,7 @@ def _curves(group: Any, name: str | None = None) -> dict[str, xr.DataArray]:
     return curves
 
 
-def _axes(given: Any, count: int) -> list[Any]:
+def _axes(given: Any, count: int, sharex: bool = True) -> list[Any]:
     if given is not None:
         return list(np.ravel(given))
     try:
@@ -114,7 +154,7 @@ def _axes(given: Any, count: int) -> list[Any]:
         raise ImportError("Plots need matplotlib: install pgjax with its `plots` extra.") from error
     count = min(count, _MOST_PANELS)
     size = 9, 1.4 + 1.8 * count
-    grid = pyplot.subplots(count, sharex=True, squeeze=False, figsize=size, layout="constrained")
+    grid = pyplot.subplots(count, sharex=sharex, squeeze=False, figsize=size, layout="constrained")
     return list(grid[1].ravel())
 
 

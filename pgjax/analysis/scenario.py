@@ -11,6 +11,7 @@ from jax import Array
 from pgjax import trees
 from pgjax._xla.fingerprints import double_precision
 from pgjax.analysis import generation
+from pgjax.analysis.filters import CELLS, in_batches
 from pgjax.analysis.generation import Generated, Mode, Schedule
 from pgjax.checks import check_key
 from pgjax.data import datasets
@@ -20,6 +21,7 @@ from pgjax.data.reading import Observed
 from pgjax.model.conditioning import check_lags, past_of
 from pgjax.model.state_space import StateSpaceModel
 from pgjax.run.memory import check_memory
+from pgjax.run.progress import counting
 from pgjax.run.starts import parameter_draws
 from pgjax.trees import Tree
 
@@ -33,7 +35,9 @@ class Scenario:
         observed: Observed,
         inputs: Tree = None,
         future: Labels | None = None,
+        progress: bool = False,
     ) -> None:
+        self._progress = progress
         check_lags(model.lags, observed.labels)
         self._lags, self._own = model.lags, observed.labels
         self.labels = future or observed.labels.after(model.lags)
@@ -52,7 +56,9 @@ class Scenario:
         made = self.prior_draws(key, theta, count)
         return self._labelled(made, {"chain": np.arange(1), "draw": np.arange(count)})
 
-    def prior_draws(self, key: Array, theta: Mapping[str, Any], count: int) -> Generated:
+    def prior_draws(
+        self, key: Array, theta: Mapping[str, Any], count: int, keeps_sites: bool = False
+    ) -> Generated:
         for name, value in theta.items():
             if name not in self._parameters or np.shape(value) != self._parameters[name].shape:
                 shapes = {name: p.shape for name, p in self._parameters.items()}
@@ -68,15 +74,18 @@ class Scenario:
         thetas = {
             name: np.broadcast_to(value, (count, *np.shape(value))) for name, value in theta.items()
         }
-        return self._run(key, "start", count, thetas, None)
+        return self._run(key, "start", count, thetas, None, keeps_sites)
 
-    def from_fit(self, key: Array, fit: xr.DataTree, mode: Mode) -> dict[str, Any]:
-        """One draw for each path that `fit` kept."""
-        states = datasets.group_of(fit, "states")
+    def from_fit(
+        self, key: Array, fit: xr.DataTree, mode: Mode, theta: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """One draw for each of the fit's that has what `mode` needs. `theta` overrides its own."""
+        states = datasets.group_of(fit, "posterior" if mode == "start" else "states")
         each = {dim: states[dim].values for dim in ("chain", "draw")}
         posterior = datasets.group_of(fit, "posterior").sel(each)
-        thetas = parameter_draws(posterior, {n: p.shape for n, p in self._parameters.items()})
-        wanted, paths = trees.named(self._state, STATE), {}
+        shapes = {name: p.shape for name, p in self._parameters.items()}
+        thetas = parameter_draws(posterior, shapes)
+        wanted, paths = {} if mode == "start" else trees.named(self._state, STATE), {}
         for name, shape in wanted.items():
             array = states.get(datasets.variable_name(name, states.dims))
             if array is not None:
@@ -85,22 +94,23 @@ class Scenario:
         lacking = [n for n in (*self._parameters, *wanted) if (thetas | paths).get(n) is None]
         if lacking:
             raise ValueError(f"The fit lacks {lacking} of this model. Give the model that made it.")
-        xs = jax.tree.unflatten(jax.tree.structure(self._state), paths.values())
+        xs = jax.tree.unflatten(jax.tree.structure(self._state), paths.values()) if paths else None
         if mode == "continue":
             last = np.cumsum(self._own.lengths - self._lags) - 1
             xs = jax.tree.map(lambda a: a[:, :, last], xs)
         count = len(each["chain"]) * len(each["draw"])
         thetas, xs = jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), (thetas, xs))
+        thetas |= _for_each_draw(theta, shapes, each)
         return self._labelled(self._run(key, mode, count, thetas, xs), each)
 
-    def _run(self, key: Array, mode: Mode, count: int, thetas: Tree, xs: Tree) -> Generated:
+    def _run(
+        self, key: Array, mode: Mode, count: int, thetas: Tree, xs: Tree, keeps_sites: bool = False
+    ) -> Generated:
         """Always in 64 bits: nothing tells in advance how large or fine the draws will be."""
         check_key(key)
         model, schedule = self._model, self.schedule
         width = sum(leaf.size for leaf in jax.tree.leaves((self._state, self._y)))
-        for on_device in False, True:
-            needed = 32 * int(count) * self.labels.cells * width
-            check_memory(needed, "Ask for fewer draws or times.", on_device=on_device)
+        check_memory(16 * int(count) * self.labels.cells * width, "Ask for fewer draws or times.")
         with double_precision():
             beyond = np.flatnonzero(
                 generation.reads_out_of_range(model, schedule, mode != "continue")
@@ -110,9 +120,19 @@ class Scenario:
                     f"At {self.labels.describe(beyond[0])} the model indexes an array past its "
                     "end. Pass that array through `inputs`, with a row for each time to draw."
                 )
-            thetas, xs = jax.tree.map(_widened, (thetas, xs))
-            keys = jax.random.split(key, count)
-            made = jax.device_get(generation.generate(keys, model, mode, schedule, thetas, xs))
+            keys, made = jax.random.split(key, count), None
+            with counting("drawing", count, self._progress) as bar:
+                for batch in in_batches(count, CELLS // (len(schedule.t) * width)):
+                    own = jax.tree.map(_widened, trees.on_host((thetas, xs), batch))
+                    part = generation.generate(keys[batch], model, mode, schedule, *own)
+                    part = part._replace(sites=part.sites if keeps_sites else {})
+                    made = made or jax.tree.map(
+                        lambda a: np.empty((count, *a.shape[1:]), a.dtype), part
+                    )
+                    for whole, new in zip(*map(jax.tree.leaves, (made, part)), strict=True):
+                        whole[batch] = new
+                    bar.update(len(np.unique(batch)))
+        assert made is not None
         for row in np.flatnonzero(~made.valid.any(0))[:1]:
             raise ValueError(
                 f"At {self.labels.describe(row)} every draw gave a distribution invalid arguments. "
@@ -135,6 +155,21 @@ class Scenario:
             "y": datasets.dataset(by_chain(y, True), each, self.labels, columns=True),
             "lost": lost,
         }
+
+
+def _for_each_draw(
+    theta: Mapping[str, Any], shapes: dict[str, Any], each: dict[str, Any]
+) -> dict[str, np.ndarray]:
+    """One value for each draw, from one for all or from an array by chain and draw."""
+    front, values = tuple(map(len, each.values())), {}
+    for name, value in theta.items():
+        if name not in shapes or np.shape(value) not in (shapes[name], front + shapes[name]):
+            raise ValueError(
+                f"theta has {name!r} with shape {np.shape(value)}, but the sampled parameters and "
+                f"their shapes are {shapes}. Give one value, or one for each of {front} draws."
+            )
+        values[name] = np.broadcast_to(value, front + shapes[name]).reshape(-1, *shapes[name])
+    return values
 
 
 def _widened(array: np.ndarray) -> np.ndarray:

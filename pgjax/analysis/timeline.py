@@ -3,8 +3,10 @@
 import numbers
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -16,7 +18,7 @@ from pgjax.data.clock import Clock, clock_of, is_zoned, whole_days
 from pgjax.data.forms import variants
 from pgjax.data.labels import OBSERVATION, Labels
 from pgjax.data.panel import by_unit, matched
-from pgjax.data.reading import Observed, like, read_with_zones
+from pgjax.data.reading import Observed, like, read, read_with_zones
 from pgjax.data.spelling import as_times
 from pgjax.data.tables import familiar
 from pgjax.run.memory import check_memory
@@ -41,12 +43,56 @@ def fitted_data(fit: xr.DataTree, inputs: Any) -> Observed:
     return Observed(y, rows, labels)
 
 
+def continued(fit: xr.DataTree, y: Any, inputs: Any) -> tuple[Observed, np.ndarray, bool]:
+    """The rows of `fit` and then the new ones of `y`; how many are the fit's in each series; and
+    whether `y` began with those."""
+    past = fitted_data(fit, None)
+    own, old = past.labels, trees.named(past.y, OBSERVATION)
+    if (inputs is None) != (past.inputs is None):
+        raise ValueError(
+            f"The fit was made {'with' if inputs is None else 'without'} inputs. Give y likewise."
+        )
+    is_panel = own.units is not None
+    parts = is_panel and isinstance(y, Mapping) and y.keys() == old.keys()
+    for new in variants(read(y, inputs, panel=is_panel, parts=parts)):
+        if _shapes(new.y, OBSERVATION) == _shapes(past.y, OBSERVATION) and _shapes(
+            new.inputs, "inputs"
+        ) == _shapes(past.inputs, "inputs"):
+            break
+    else:
+        raise ValueError(
+            "The rows of y or inputs differ in shape from the fit's. Give the same columns."
+        )
+    labels = new.labels
+    if is_panel and list(map(str, labels.units)) != list(map(str, own.units)):  # pyright: ignore[reportArgumentType]
+        raise ValueError("y must have the fit's units, in their order.")
+    first = trees.named(
+        trees.on_host(new.y, labels.position < own.lengths[labels.unit]), OBSERVATION
+    )
+    if all(np.array_equal(first[name], old[name], equal_nan=True) for name in old):
+        return new, own.lengths, True
+    pairs = zip(own.times, labels.times, strict=True)
+    times = [
+        a.append(_ahead(a, own.clock, None, labels.clock.restored(b), 1, "y")) for a, b in pairs
+    ]
+    order = np.argsort(np.append(own.unit, labels.unit), kind="stable")
+    rows = [
+        jax.tree.structure(b).unflatten(
+            np.concatenate([trees.named(a, name)[part], array])[order]
+            for part, array in trees.named(b, name).items()
+        )
+        for a, b, name in ((past.y, new.y, OBSERVATION), (past.inputs, new.inputs, "inputs"))
+    ]
+    return Observed(rows[0], rows[1], replace(own, times=times)), own.lengths, False
+
+
+def _shapes(tree: Tree, name: str) -> dict[str, tuple[int, ...]]:
+    return {part: a.shape[1:] for part, a in trees.named(tree, name).items()}
+
+
 def _inputs_like(past: Observed, inputs: Any) -> tuple[Tree, Labels]:
     """New inputs in the form of the `past` ones, and their times."""
-
-    def shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
-        return {name: a.shape[1:] for name, a in trees.named(tree, "inputs").items()}
-
+    shapes = partial(_shapes, name="inputs")
     rows, own = _read_inputs(inputs, past.labels)
     for form in variants(Observed(None, rows, own)):
         if shapes(form.inputs) == shapes(past.inputs):
@@ -111,13 +157,18 @@ def _is_plain(times: pd.Index, start: int = 0) -> bool:
 
 
 def _ahead(
-    own: pd.Index, clock: Clock, horizon: Any, given: pd.Index | None, num_draws: int
+    own: pd.Index,
+    clock: Clock,
+    horizon: Any,
+    given: pd.Index | None,
+    num_draws: int,
+    name: str = "inputs",
 ) -> pd.Index:
     """The times after `own`, from the `horizon` and the index of the inputs, which must agree."""
     times = None
     if given is not None:
         numbered = _is_plain(given) or (_kind(own) == "dates" and _is_plain(given, len(own)))
-        times = None if numbered else _placed(own, clock, given, "inputs")
+        times = None if numbered else _placed(own, clock, given, name)
     count: Any = len(given) if horizon is None and given is not None else horizon
     stated = None
     if not issubclass(type(count), numbers.Number):

@@ -86,7 +86,7 @@ def check_update(
     if target.layout.is_simulator and not target.layout.markov:
         raise ValueError("check_update cannot replay these sub-steps. Write them as a Python loop.")
     draw_key, update_key = jax.random.split(key)
-    made = Scenario(model, observed).prior_draws(draw_key, {}, num_draws)
+    made = Scenario(model, observed).prior_draws(draw_key, {}, num_draws, keeps_sites=True)
     rows = np.flatnonzero(observed.labels.position >= model.lags)
     keys, update = jax.random.split(update_key, num_draws), as_it_reads_now(update, target)
     before, after = jax.device_get(_both(keys, target, rows, made, update))

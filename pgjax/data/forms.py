@@ -28,6 +28,8 @@ def in_the_form_that_fits(
     y: Any, inputs: Any, panel: bool, attempt: Callable[[Observed], Result]
 ) -> Result:
     """In a panel, a dict holds the units or, if the observation has named parts, those."""
+    if isinstance(y, Observed):
+        return fitted(y, attempt)
     try:
         return fitted(read(y, inputs, panel=panel), attempt)
     except _MISFITS as error:

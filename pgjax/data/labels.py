@@ -40,6 +40,11 @@ class Labels:
         """Without the first `rows` of each series."""
         return replace(self, times=[t[rows:] for t in self.times], skipped=self.skipped + rows)
 
+    def last(self, counts: Any) -> "Labels":
+        """So many rows at the end of each series."""
+        times = [own[len(own) - count :] for own, count in zip(self.times, counts, strict=True)]
+        return replace(self, times=times, skipped=self.skipped + int((self.lengths - counts).min()))
+
     def describe(self, row: int | np.integer, noun: str = "time") -> str:
         number = self.position[row] + self.skipped
         label = show(self.times[self.unit[row]][self.position[row]])
@@ -61,6 +66,11 @@ class Labels:
             if len(union) <= _SPARSEST * max(self.lengths.max(), 50):
                 return union, union.get_indexer(stacked)
         return pd.RangeIndex(self.lengths.max()) + self.skipped, self.position
+
+    @property
+    def time_places(self) -> np.ndarray:
+        """Of each row, among the times of all series."""
+        return self._time_axis[1]
 
     @property
     def coords(self) -> dict[str, np.ndarray]:

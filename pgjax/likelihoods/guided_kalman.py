@@ -17,6 +17,7 @@ from jax import Array
 from pgjax import trees
 from pgjax._xla.dependence import split_at_bends
 from pgjax._xla.fusion import stored
+from pgjax._xla.loops import Mode
 from pgjax.distributions.density import LOG_ROOT_TWO_PI
 from pgjax.likelihoods.kalman_filter import Data, KalmanFilter, states_of
 from pgjax.likelihoods.protocol import Likelihood, Weighed, lanes_of
@@ -26,7 +27,7 @@ from pgjax.numerics.logs import finite
 from pgjax.numerics.noise import Source
 from pgjax.smc.feynman_kac import Theta
 from pgjax.structure.linear import LinearPart, linear_state
-from pgjax.structure.linear_system import LinearSteps, Noise, Now
+from pgjax.structure.linear_system import LinearSteps, Noise, Now, System
 from pgjax.trees import AnyArray, Tree
 
 _FLAT = 1e-4  # the curvature over the spread of the anchor, below which there is no reading
@@ -71,8 +72,16 @@ class GuidedKalman(Likelihood):
             jnp.int32(-1),
         )
 
-    def _lane(self, key: Array, own: Array, theta: Theta, lane: Array, pinned: Array) -> Weighed:
-        steps, source = signal_steps(self.target, theta), Source(key, lane)
+    def at(
+        self, theta: Theta, mode: Mode, keeps_steps: bool = False
+    ) -> tuple[LinearSteps, KalmanFilter]:
+        """The filter of the Gaussian readings."""
+        return self._approximated(theta, mode, keeps_steps)[:2]
+
+    def _approximated(
+        self, theta: Theta, mode: Mode, keeps_steps: bool = False
+    ) -> tuple[LinearSteps, KalmanFilter, System, Data, Array]:
+        steps = signal_steps(self.target, theta, keeps_steps)
         system, density = steps.system(), partial(log_density_of_signal, steps)
         slope, curvature = jax.vmap(partial(_expansion, density))(
             steps.rows, self.anchor, self.spread
@@ -80,7 +89,16 @@ class GuidedKalman(Likelihood):
         present = (curvature * self.spread**2 > _FLAT) & jnp.isfinite(slope + curvature)
         slope, curvature = jnp.where(present, slope, 0.0), jnp.where(present, curvature, 1.0)
         data = Data(self.anchor + slope / curvature, 1 / curvature, present)
-        kalman = KalmanFilter.of(system, data, steps.log_factors(), self.diffuse, "wide")
+        kalman = KalmanFilter.of(system, data, steps.log_factors(), self.diffuse, mode)
+        return steps, kalman, system, data, curvature
+
+    def _lane(self, key: Array, own: Array, theta: Theta, lane: Array, pinned: Array) -> Weighed:
+        steps, kalman, system, data, curvature = self._approximated(theta, "wide")
+        source, density, present = (
+            Source(key, lane),
+            partial(log_density_of_signal, steps),
+            data.present,
+        )
         terms, gains = kalman.filtered()
 
         def signal(noise: Noise) -> Array:
@@ -110,8 +128,8 @@ def known_state(target: ModelTarget) -> LinearPart:
     return part
 
 
-def signal_steps(target: ModelTarget, theta: Theta) -> LinearSteps:
-    return LinearSteps(target, known_state(target), _signal, theta)
+def signal_steps(target: ModelTarget, theta: Theta, keeps_steps: bool = False) -> LinearSteps:
+    return LinearSteps(target, known_state(target), _signal, theta, None, keeps_steps)
 
 
 def log_density_of_signal(steps: LinearSteps, now: Now, signal: Array) -> Array:

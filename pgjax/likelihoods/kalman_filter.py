@@ -114,6 +114,10 @@ class KalmanFilter:
         assert noise is not None
         return noise
 
+    def pulls(self, gains: Gains) -> Array:
+        """The inverse of the covariance of all readings, times their gaps from their means."""
+        return self._backward(gains, self._innovations(gains, None, self.data.values))[1]
+
     def drawn_path(self, steps: LinearSteps, gains: Gains, source: Source) -> Tree:
         noise = self.smoothed(gains, self.random_noise(source))
         return steps.path(states_of(self.system, noise, self.mode), noise)

@@ -111,13 +111,15 @@ class ModelSteps(Steps):
     def noise(self, source: Source, shape: tuple[int, ...]) -> Noise:
         return self.layout.demand.supply(source, shape)
 
-    def propose(self, carry: Tree, row: Row, noise: Noise) -> Tree:
+    def propose(self, carry: Tree, row: Row, noise: Noise, guided: bool = True) -> Tree:
+        """Unless `guided`, from the transition."""
+
         def draw(phase: Phase) -> Tree:
-            own, guided = Sampler(noise), Sampler(noise)
-            proposed, use = self._proposal(phase, carry, row)
+            own, other = Sampler(noise), Sampler(noise)
+            proposed, use = self._proposal(phase, carry, row) if guided else ({}, False)
 
             def choose(name: str, law: Law) -> Array:
-                return jnp.where(use, guided(proposed[name]), own(law)) if proposed else own(law)
+                return jnp.where(use, other(proposed[name]), own(law)) if proposed else own(law)
 
             return self.pack(phase, self.visit(phase, carry, row, choose, own.key).sites)
 

@@ -64,6 +64,7 @@ def pose(
         raise TypeError(f"panel must be True or False, not {panel!r}.")
     if not (isinstance(model, StateSpaceModel) or callable(model)):
         raise TypeError(f"model must be a StateSpaceModel or a NumPyro model, not {model!r}.")
+    panel = y.labels.units is not None if isinstance(y, Observed) else panel
     if panel and not isinstance(model, StateSpaceModel):
         raise ValueError("panel=True needs a StateSpaceModel, whose functions can take `unit`.")
 

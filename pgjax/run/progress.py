@@ -65,6 +65,11 @@ class Progress:
         self._bar.reset(total)
 
 
+def counting(what: str, total: Any, enabled: bool) -> Any:
+    """A bar for work that is usually quick, which shows only if it is not."""
+    return tqdm(desc=what, total=int(total), disable=not enabled, delay=_MEASURED, leave=False)
+
+
 @contextlib.contextmanager
 def shown(enabled: bool, warmup: int, samples: int) -> Iterator[Progress]:
     with (

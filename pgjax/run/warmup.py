@@ -51,8 +51,11 @@ class Warmup:
         given = [target.layout.checked_parameters(theta, "init") for theta in given]
         self.points = Points(self._start_key, target, given)
 
-    def begin(self) -> Run:
-        choice = self.policy.begin(self._generator(0), self.points)
+    def chosen(self) -> Choice:
+        return self.policy.begin(self._generator(0), self.points)
+
+    def begin(self, choice: Choice | None = None) -> Run:
+        choice = choice or self.chosen()
         if self.length and (resumed := self._resumed(choice)):
             return resumed
         return Run(**self._started(choice), warmed_up_at=None if self.length else 0)

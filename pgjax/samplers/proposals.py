@@ -159,6 +159,15 @@ def fit_proposal(old: Proposal, tried: Tried, draws: np.ndarray) -> Proposal:
     return _typed(new._replace(log_shares=log_shares + np.log(shares / shares.sum())[:, None]))
 
 
+def proposal_from(draws: np.ndarray) -> Proposal:
+    """Fitted to draws from the posterior, which may be far from independent."""
+    covariance = np.atleast_2d(np.cov(draws.T)) + np.diag(1e-12 * (1 + draws.mean(0) ** 2))
+    start, even = gaussian_proposal(draws.mean(0)[None], covariance[None]), np.ones(len(draws))
+    fitted = _fit_mode(trees.on_host(start, 0), draws, even, even, len(draws) / 4)
+    shares = fitted.log_shares - np.logaddexp.reduce(fitted.log_shares)
+    return _typed(trees.on_host(fitted._replace(log_shares=shares), np.newaxis))
+
+
 def _fit_mode(
     old: Proposal, z: np.ndarray, weights: np.ndarray, flat: np.ndarray, count: float
 ) -> Proposal:

@@ -229,13 +229,16 @@ class LinearSteps:
             return jax.tree.map(lambda a, b: jnp.concatenate([b, a[1:]]), later, first)
         return jax.tree.map(lambda a, b: a.at[self._firsts].set(b), later, first)
 
+    def carry(self, now: Now, state: Array) -> Tree:
+        """That after a step, from its x."""
+        carry = self.steps.advance(now.parent, now.row, now.draw)
+        return placed(carry, self._part.carry, state[: self._part.size])
+
     def report(self, now: Now, state: Array) -> Tree:
         """What the user gets of a step, from an x that `keeps_steps`."""
-        step = state[len(state) - self._step_size :]
         if not self._in_step:
-            carry = self.steps.advance(now.parent, now.row, now.draw)
-            return placed(carry, self._part.carry, state[: self._part.size])
-        return self.visit(now, False, step).report
+            return self.carry(now, state)
+        return self.visit(now, False, state[len(state) - self._step_size :]).report
 
     def state(self, now: Now, is_first: bool, given: Array) -> Array:
         """x, from what is `given` to `visit`."""
