@@ -2,13 +2,20 @@
 
 from pgjax import (
     _import_order,  # noqa: F401
+    components,
     models,
     samplers,
 )
 from pgjax.analysis.backtest import backtest
 from pgjax.analysis.evidence import log_evidence
 from pgjax.analysis.filtering import particle_filter
-from pgjax.analysis.plots import plot_forecast, plot_residuals, plot_states, plot_update_rate
+from pgjax.analysis.plots import (
+    plot_components,
+    plot_forecast,
+    plot_residuals,
+    plot_states,
+    plot_update_rate,
+)
 from pgjax.analysis.pointwise import log_likelihood
 from pgjax.analysis.predictive import forecast, simulate
 from pgjax.analysis.residuals import residuals
@@ -42,6 +49,7 @@ __all__ = [
     "backtest",
     "backward_step",
     "check_update",
+    "components",
     "cpf_step",
     "find_anchor",
     "forecast",
@@ -53,6 +61,7 @@ __all__ = [
     "models",
     "particle_filter",
     "path_update",
+    "plot_components",
     "plot_forecast",
     "plot_residuals",
     "plot_states",

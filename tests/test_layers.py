@@ -11,7 +11,7 @@ FILES = {
     for path in sorted((ROOT / "pgjax").rglob("*.py"))
 }
 LAYERS = """_import_order trees checks _xla numerics smc distributions data model translation
-structure twisting likelihoods samplers adaptation run analysis models""".split()
+structure twisting likelihoods samplers adaptation run analysis components models""".split()
 UNSTABLE = re.compile(r"jax\.(_src|core|extend|experimental|interpreters)|jaxlib|xla_|_barrier|XLA")
 
 

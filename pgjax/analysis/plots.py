@@ -1,4 +1,4 @@
-"""Plots of states, forecasts, residuals and the path's update rate. They need the `plots` extra."""
+"""Plots of states, components, forecasts, residuals and the path's update rate. They need the `plots` extra."""
 
 from collections.abc import Callable
 from typing import Any
@@ -51,6 +51,26 @@ def plot_states(
                 axis.patch.set_visible(False)
     axes[0].legend(**_LEGEND)
     return axes[0] if len(axes) == 1 else axes
+
+
+def plot_components(fit: xr.DataTree, *, unit: Any = None, ax: Any = None) -> Any:
+    """Draw the data and then each component of a `models.structural` fit. Returns the axes."""
+    states = _of_unit(group_of(fit, "states"), unit)
+    names = [str(name) for name in states.data_vars]
+    terms = [
+        n for n in names if states[n].ndim == 3 and not any(n.startswith(f"{m}_") for m in names)
+    ]
+    if not terms:
+        raise ValueError(
+            "The fit has no component that is one number at each time. Use plot_states."
+        )
+    axes = _axes(ax, len(terms) + 1, most=len(terms) + 1)
+    title, series = next(iter(_curves(_of_unit(group_of(fit, "observed_data"), unit)).items()))
+    _points(axes[0], series)
+    axes[0].set_ylabel(title, parse_math=False)
+    for axis, name in zip(axes[1:], terms, strict=False):
+        _bands(axis, states[name], name)
+    return axes
 
 
 def plot_forecast(
@@ -145,14 +165,14 @@ def _curves(group: Any, name: str | None = None) -> dict[str, xr.DataArray]:
     return curves
 
 
-def _axes(given: Any, count: int, sharex: bool = True) -> list[Any]:
+def _axes(given: Any, count: int, sharex: bool = True, most: int = _MOST_PANELS) -> list[Any]:
     if given is not None:
         return list(np.ravel(given))
     try:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("Plots need matplotlib: install pgjax with its `plots` extra.") from error
-    count = min(count, _MOST_PANELS)
+    count = min(count, most)
     size = 9, 1.4 + 1.8 * count
     grid = pyplot.subplots(count, sharex=sharex, squeeze=False, figsize=size, layout="constrained")
     return list(grid[1].ravel())

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pgjax.components import Scale
 from pgjax.data.arrays import as_arrays
 
 _ROUNDING = 1e-12  # of a value: what sums and differences may leave of an error in 64 bits
@@ -29,3 +30,10 @@ def centre_and_spread(y: Any) -> tuple[float, float]:
             "values that differ. If its last digits are meant, subtract its mean."
         )
     return float(values.mean()), float(values.std())
+
+
+def scale_of(y: Any) -> Scale:
+    centre, spread = centre_and_spread(y)
+    values = np.ravel(as_arrays(y, "y")).astype(float)
+    steps = np.diff(values[np.isfinite(values)])
+    return Scale(centre, spread, float(np.sqrt(np.mean(steps**2))), 10 * spread)
