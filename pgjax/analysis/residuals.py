@@ -26,7 +26,7 @@ _MOST_THETAS, _FEWEST_THETAS, _DRAWS = 128, 16, 256  # the last for each θ and 
 _MOST_DRAWS = 1 << 24  # in all, past which a long series has fewer θ
 _SIZES = 512, 4096  # particles
 _WIDE = 4  # coordinates, from which particles seldom leave a diffuse start behind
-_FEWEST = 5.0  # effective particles, at any row
+_FEWEST, _ENOUGH = 5.0, 25.0  # effective particles at the worst row: to trust, and to try no more
 _NOISY = 0.02  # variance of a row's log likelihood among the filters, beyond that which θ explains
 
 
@@ -53,9 +53,9 @@ def residuals(
     attempts = []
     for method, source, size in _sources(rng, fitted, thetas):
         filters = Filters(source, thetas, np.arange(count), size, _DRAWS, "parents")
-        sums, doubted = _tally(key, fitted, rows, filters, progress)
-        attempts.append((method, sums, doubted))
-        if not doubted.any():
+        sums, doubted, least = _tally(key, fitted, rows, filters, progress)
+        attempts.insert(0, (method, sums, doubted))
+        if not doubted.any() and least > _ENOUGH:
             break
     method, sums, doubted = min(attempts, key=lambda attempt: attempt[2].sum())
     if doubted.any():
@@ -95,8 +95,8 @@ def _sources(
 
 def _tally(
     key: Array, fitted: Fitted, rows: Rows, filters: Filters, progress: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Sums over all draws of each value, and the rows to doubt."""
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Sums over all draws of each value, the rows to doubt, and the fewest effective particles."""
     target, count, steps = fitted.target, len(filters.lanes), np.arange(fitted.target.length)
     y = np.empty((target.length, rows.y.shape[1] // rows.steps.shape[1]))
     y[rows.steps] = rows.y.reshape(*rows.steps.shape, -1)
@@ -122,7 +122,7 @@ def _tally(
         len(alive) > count / 2 and alive.var() < 4 + 2 * size + _NOISY * len(y)
     ):
         doubted[ess.argmin() :] = True
-    return rows.arranged(sums), doubted[rows.steps].any(1)
+    return rows.arranged(sums), doubted[rows.steps].any(1), ess.min()
 
 
 def _firsts(rows: Rows) -> np.ndarray:
