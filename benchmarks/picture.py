@@ -1,31 +1,43 @@
-"""Draw the README's picture from the mixing table in docs/benchmarks.md.
+"""Draw the README's picture from the tables of mixing in docs/benchmarks.md.
 
 python -m benchmarks.picture
 """
 
+import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-import numpy as np
 
 DOCS = Path(__file__).parent.parent / "docs"
+KINDS = {  # each with its peer, and the beginnings of its series' names
+    "volatility, against NUTS": ("volatility", "wide", "currency-vol", "inflation-trend"),
+    "count regression, against NUTS": ("polio", "counts", "van"),
+    "growth and trend, against NUTS": ("nutria", "theta", "trend"),
+    "hidden regimes, against NUTS": ("markov",),
+    "factors, against NUTS": ("business", "currency-factor"),
+    "season and regression, against Kalman": ("CO2", "quarterly", "weekly", "inflation-reg"),
+    "abundance, against the forward algorithm": ("abundance",),
+    "renewal, against NUTS": ("renewal",),
+    "outbreaks, against PMMH": ("influenza", "town", "million", "outbreak"),
+}
 
 
 def draw(report: Path, picture: Path) -> None:
-    parts = report.read_text(encoding="utf-8").split("| series | T | NUTS |")[1:]
-    lines = [line for part in parts for line in part.split("\n\n")[0].splitlines()[2:]]
-    rows = [line.strip("| ").replace(",", "").split(" | ") for line in lines]
-    places = np.arange(len(rows))
-    figure, axes = plt.subplots(figsize=(7.5, 1 + 0.32 * len(rows)), layout="constrained")
-    bars = axes.barh(places - 0.2, [float(row[3]) for row in rows], 0.4, label="pgjax, at defaults")
-    axes.barh(places + 0.2, [float(row[2]) for row in rows], 0.4, color="0.7", label="NUTS, tuned")
-    axes.bar_label(bars, [f"{row[4]}×" for row in rows], padding=3)
-    axes.set_yticks(places, [f"{row[0]} (T = {row[1]})" for row in rows])
-    axes.set_xlabel("smallest effective sample size per second, one core")
+    tables = re.findall(r"\| series \| T \|.*\n.*\n((?:\|.*\n)+)", report.read_text("utf-8"))
+    rows = [line.strip("| ").split(" | ") for table in tables for line in table.splitlines()]
+    figure, axes = plt.subplots(figsize=(8, 3.8), layout="constrained")
+    for kind, names in KINDS.items():
+        if ratios := sorted(float(row[4]) for row in rows if row[0].startswith(names)):
+            axes.plot(ratios, [kind] * len(ratios), "o-", color="C0", alpha=0.8, linewidth=1)
+    axes.axvline(1, color="0.3", linewidth=1)
+    axes.set_xscale("log")
+    axes.set_xlim(left=min(0.5, axes.get_xlim()[0]))
+    axes.xaxis.set_major_formatter("{x:,g}×")
+    axes.set_xlabel("effective draws per second over the best peer's, by series")
+    axes.grid(axis="x", color="0.9")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(picture, dpi=110)
+    figure.savefig(picture, dpi=100)
 
 
 if __name__ == "__main__":

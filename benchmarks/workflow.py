@@ -34,6 +34,7 @@ def seconds_of_each_step(length: int, warmup: int | None, draws: int) -> dict[st
     with mock.patch.object(result, "examine", wraps=result.examine) as examine:
         fit = sample(y)
     theta = pgjax.summary(fit)["mean"].to_dict()
+    plain = sample(np.roll(counts, 1))
     steps = {
         "`sample`": lambda: sample(y),
         "of which diagnostics": lambda: result.examine(*examine.call_args.args),
@@ -43,8 +44,17 @@ def seconds_of_each_step(length: int, warmup: int | None, draws: int) -> dict[st
         "`simulate` from the fit": lambda: pgjax.simulate(KEY, MODEL, fit),
         "`forecast`, 30 steps": lambda: pgjax.forecast(KEY, MODEL, fit, 30),
         "`particle_filter`": lambda: pgjax.particle_filter(KEY, MODEL, y, theta),
+        "`particle_filter` from a fit, 30 new rows": lambda: pgjax.particle_filter(
+            KEY, MODEL, counts[:30], plain
+        ),
+        "`log_evidence`": lambda: pgjax.log_evidence(KEY, MODEL, fit),
+        "`log_likelihood`": lambda: pgjax.log_likelihood(KEY, MODEL, fit),
+        "`residuals`": lambda: pgjax.residuals(KEY, MODEL, fit),
+        "`backtest`, 100 origins": lambda: pgjax.backtest(
+            KEY, MODEL, y, start=max(length - 100, length // 2)
+        ),
     }
-    return {name: first_and_best(step)[1] for name, step in steps.items()}
+    return {name: first_and_best(step, 1)[1] for name, step in steps.items()}
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ released = [22, 60, 78, 80, 88, 98]
 next_caught = [[11, 2], [24, 1], [34, 2], [45, 1, 2], [51], [52]]
 
 # %% [markdown]
-# Each release becomes one history. It is missing after the next capture, where another release begins.
+# Each release becomes one history. It is missing after the next capture, which is a new release.
 
 # %%
 histories = []

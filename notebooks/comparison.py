@@ -36,11 +36,8 @@ for name, fit in fits.items():
 # Leave-one-out says how well it fills in one year from all the others.
 
 # %%
-print(
-    arviz.compare({n: pgjax.log_likelihood(keys[2], models[n], fits[n]) for n in models}).iloc[
-        :, :3
-    ]
-)
+terms = {name: pgjax.log_likelihood(keys[2], models[name], fits[name]) for name in models}
+print(arviz.compare(terms).iloc[:, :3])
 
 # %% [markdown]
 # A backtest says how well it would have forecast each of the last 35 years. The line is the running

@@ -22,7 +22,7 @@ fit = pgjax.sample(keys[0], model, y, num_samples=DRAWS)
 pgjax.plot_components(fit)
 
 # %% [markdown]
-# The forecast carries the uncertainty in the parameters, in the last states and in the years to come.
+# The forecast carries the uncertainty in the parameters, the last states and the years to come.
 
 # %%
 pgjax.plot_forecast(pgjax.forecast(keys[1], model, fit, 48), history=96)

@@ -180,7 +180,7 @@ def cycle(shortest: float = 6, longest: float = 48) -> Component:
 
 
 def arma(p: int = 1, q: int = 0) -> Component:
-    """A stationary, invertible ARMA with the coefficients `ar` and `ma`, and shocks of SD `arma_sd`.
+    """A stationary, invertible ARMA with the coefficients `ar` and `ma`, and the SD `arma_sd`.
 
     Its state holds the `arma_lags` of the autoregression alone, whose moving average it is.
     """
@@ -220,10 +220,10 @@ def arma(p: int = 1, q: int = 0) -> Component:
 
 
 def regression(columns: int | str | Sequence[str], *, drifting: bool = False) -> Component:
-    """These `columns` of the table `inputs`, times the coefficients `b`. For an array, give their number.
+    """These `columns` of the table `inputs`, times the coefficients `b`.
 
-    If `drifting`, the `regression_coefficients` are states: random walks with steps of SDs
-    `regression_sd`. Their default priors suit columns whose SD is near one.
+    For an array, give their number. If `drifting`, the `regression_coefficients` are random walks
+    with steps of SDs `regression_sd`. Their default priors suit columns whose SD is near one.
     """
     names = (
         None

@@ -63,6 +63,7 @@ def _own_folder() -> _Folder | None:
         path.mkdir(0o700, parents=True, exist_ok=True)
         found = path.stat()
         if os.name != "posix" or (found.st_uid == os.getuid() and not found.st_mode & 0o022):
+            path.chmod(0o700)
             return _Folder(str(path), max_size=MOST_BYTES, lock_timeout_secs=1)
     return None
 

@@ -90,7 +90,7 @@ def _is_ours(kind: type) -> bool:
     return kind.__module__.startswith("pgjax.")
 
 
-def _outline(structure: PyTreeDef) -> Any:
+def _outline(structure: Any) -> Any:
     if (node := structure.node_data()) is None:
         return None
     return (
@@ -101,7 +101,7 @@ def _outline(structure: PyTreeDef) -> Any:
     )
 
 
-def _structure(outline: Any) -> PyTreeDef:
+def _structure(outline: Any) -> Any:
     if outline is None:
         return jax.tree.structure(0)
     module, name, fixed, children = outline

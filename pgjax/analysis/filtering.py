@@ -143,7 +143,7 @@ def filtered_at(
     resampling: str = "systematic",
     progress: bool = False,
 ) -> Filtered:
-    """A state that barely moves can collapse with no sign in the weights, so particles run twice."""
+    """A state that barely moves can collapse with no sign in the weights, so it runs twice."""
     steps, fewest = np.arange(target.length), min(_FEWEST, 1 + size / 100)
     filters = Filters(
         None, trees.on_host(theta, np.newaxis), np.arange(1), size, draws, "reports", resampling
@@ -268,4 +268,4 @@ def _from_fit(
         )
     found = trees.on_host((target.program.states(reports[0]), terms, ess), shown)
     lengths = np.bincount(labels.unit[shown], minlength=len(labels.times))
-    return _labelled(Filtered(*found, terms.sum()), labels.last(lengths), fitted.problem)
+    return _labelled(Filtered._make((*found, terms.sum())), labels.last(lengths), fitted.problem)

@@ -129,7 +129,7 @@ class Filters(NamedTuple):
             made = jax.device_get(_kalman(key, self.source, *own, self.draws, self.wanted))
             parts.append(trees.on_host(made, np.s_[:, rows]))
         terms, kept = joined(parts, len(self.lanes))
-        return Block(terms, *2 * [np.full(terms.shape, np.inf)], kept)
+        return Block(terms, (ess := np.full(terms.shape, np.inf)), ess, kept)
 
 
 @compiled("draws", "wanted")
@@ -201,8 +201,10 @@ def _particles(
             kept = jax.vmap(own.report, (0, None, 0))(chosen[0], own_row, chosen[1])
         first = weights.draw(uniforms[1])
         ancestors = scheme.others(uniforms[2:], weights, jnp.int32(0), first).at[0].set(first)
-        ess = (w.cumulative[-1] ** 2 / (w.relative**2).sum() for w in (seen, weights))
-        return (trees.take(carries, ancestors), before), Block(term - np.log(size), *ess, kept)
+        ess, own_ess = (w.cumulative[-1] ** 2 / (w.relative**2).sum() for w in (seen, weights))
+        return (trees.take(carries, ancestors), before), Block(
+            term - np.log(size), ess, own_ess, kept
+        )
 
     def one(lane: Array, theta: Theta, known: Tree, cloud: Tree) -> tuple[Tree, Block]:
         both = target.at(theta), model.at(theta)

@@ -38,7 +38,7 @@ class Fitted:
             raise ValueError("The fit has no draws. Give another.")
         return {dim: held[dim].values for dim in ("chain", "draw")}
 
-    def thetas(self, group: str = "posterior") -> Theta:
+    def thetas(self, group: str = "posterior") -> dict[str, AnyArray]:
         """Those that go with the draws of `group`."""
         posterior = datasets.group_of(self.fit, "posterior").sel(self.axes(group))
         parameters = self.target.layout.parameters

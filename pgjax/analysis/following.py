@@ -77,7 +77,7 @@ def normalised(log_weights: np.ndarray) -> np.ndarray:
 
 
 def weights_before(terms: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From the `terms` of rows at these `times`, the weights of θ before each row's time and after."""
+    """From the `terms` of rows at these `times`, the weights of θ before and after each time."""
     distinct, place = np.unique(times, return_inverse=True)
     totals = np.zeros((len(distinct) + 1, len(terms)))
     np.add.at(totals, place + 1, terms.T)
@@ -88,7 +88,7 @@ def weights_before(terms: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np
 def log_mean(
     weights: np.ndarray, log_values: np.ndarray, ess: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Over the first axis; and the effective number of draws in it, if each value has this `ess`."""
+    """Over the first axis; and how many draws count in it, if each value has this `ess`."""
     with np.errstate(divide="ignore", invalid="ignore"):
         logs = np.log(weights) + np.where(np.isnan(log_values), -np.inf, log_values)
         return logsumexp(logs, 0), 1 / (normalised(logs) ** 2 / ess).sum(0)  # pyright: ignore[reportReturnType]
@@ -97,7 +97,7 @@ def log_mean(
 def resampled(
     rng: np.random.Generator, weights: np.ndarray, draws: int, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For `weights` with the axes (θ, row): `count` pairs of a θ and one of its `draws` in each row."""
+    """From `weights` by (θ, row): `count` pairs of a θ and one of its `draws`, in each row."""
     levels = rng.permutation(np.arange(count) + rng.random()) / count
     ends = np.nan_to_num(weights, nan=1 / len(weights)).cumsum(0)
     lanes = np.stack([np.searchsorted(own, levels * own[-1]) for own in ends.T], 1)

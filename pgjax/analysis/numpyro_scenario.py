@@ -19,6 +19,7 @@ from pgjax.data.labels import OBSERVATION, Labels
 from pgjax.data.reading import Observed
 from pgjax.run.memory import check_memory
 from pgjax.run.problem import pose
+from pgjax.run.progress import counting
 from pgjax.translation.replay import Made, Replay
 from pgjax.translation.unrolled import Unrolled
 from pgjax.translation.written import Written, written
@@ -36,6 +37,7 @@ class NumPyroScenario:
         observed: Observed,
         inputs: Tree = None,
         future: Labels | None = None,
+        progress: bool = False,
     ) -> None:
         if observed.labels.units is not None:
             raise ValueError("A panel needs a StateSpaceModel, whose functions can take `unit`.")
@@ -47,7 +49,7 @@ class NumPyroScenario:
             assert isinstance(program, Unrolled)
             self._plan, self._by_time = program.plan(target.data)[0], program.by_time(target.data)
         self._inputs, self._future, self._own = inputs, future, observed.labels
-        self._ahead = len(future.unit) if future else 0
+        self._ahead, self._progress = len(future.unit) if future else 0, progress
 
     def from_prior(self, key: Array, theta: Mapping[str, Any], count: int) -> dict[str, Any]:
         with double_precision():
@@ -63,11 +65,11 @@ class NumPyroScenario:
         return self._run(key, held, each, None if mode == "start" else self._ahead)
 
     def log_likelihood(self, key: Array, fit: xr.DataTree) -> xr.Dataset:
-        """Of each observed site, given the whole path. One that is laid out as y is summed by row."""
+        """Of each observed site, given the whole path. Those laid out as y are summed by row."""
         (held, each), leaves = self._held(fit, True), jax.tree.leaves(self._observed.y)
         held = {n: a.astype(float) if a.dtype.kind == "f" else a for n, a in held.items()}
         keys = jax.random.split(key, len(each["chain"]) * len(each["draw"]))
-        made = _replay(*self._source(None), keys, held, 0)[0]
+        made = _replay(*self._source(None), keys, held, 0, self._progress)[0]
         terms = [made.terms[name].reshape(len(keys), -1) for name in made.y]
         times = None
         if all(made.terms[name].shape[1:2] == (len(leaves[0]),) for name in made.y):
@@ -142,7 +144,9 @@ class NumPyroScenario:
                 32 * len(keys) * sum(a.size for a in jax.tree.leaves(trials[0][:2])),
                 "Ask for fewer draws or times.",
             )
-            made, valid = _replay(*self._source(0 if ahead else None), keys, held, ahead)
+            made, valid = _replay(
+                *self._source(0 if ahead else None), keys, held, ahead, self._progress
+            )
         if not valid.any():
             raise ValueError(
                 "Every draw gave a distribution invalid arguments. Check the parameters."
@@ -222,15 +226,21 @@ class NumPyroScenario:
         return datasets.dataset(timed, each, labels).merge(datasets.dataset(rest, each))
 
 
-def _replay(source: Written, data: list[Array], keys: Array, held: Tree, ahead: int | None) -> Any:
-    batches = in_batches(len(keys), CELLS // max((a.size for a in data), default=1))
-    return joined(
-        [
-            jax.device_get(_replayed(source, data, keys[b], trees.on_host(held, b), ahead))
-            for b in batches
-        ],
-        len(keys),
-    )
+def _replay(
+    source: Written,
+    data: list[Array],
+    keys: Array,
+    held: Tree,
+    ahead: int | None,
+    progress: bool = False,
+) -> Any:
+    parts = []
+    with counting("drawing", len(keys), progress) as bar:
+        for batch in in_batches(len(keys), CELLS // max((a.size for a in data), default=1)):
+            own = keys[batch], trees.on_host(held, batch)
+            parts.append(jax.device_get(_replayed(source, data, *own, ahead)))
+            bar.update(len(np.unique(batch)))
+    return joined(parts, len(keys))
 
 
 @compiled("source", "ahead")

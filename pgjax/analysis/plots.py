@@ -1,4 +1,4 @@
-"""Plots of states, components, forecasts, residuals and the path's update rate. They need the `plots` extra."""
+"""Plots of states, forecasts, residuals and update rates. They need the `plots` extra."""
 
 from collections.abc import Callable
 from typing import Any

@@ -62,7 +62,11 @@ def log_likelihood(
         rows.line_up and (is_exact or fitted.carries is not None)
     ):
         return _with(
-            fit, NumPyroScenario(model, fitted.problem.observed).log_likelihood(key, fit), _PATH
+            fit,
+            NumPyroScenario(model, fitted.problem.observed, progress=progress).log_likelihood(
+                key, fit
+            ),
+            _PATH,
         )
     group = "posterior" if is_exact else "states"
     thetas, count = fitted.thetas(group), fitted.count(group)
@@ -88,7 +92,8 @@ def log_likelihood(
     if (doubted := doubted & rows.is_seen).any():
         warnings.warn(
             f"At {rows.labels.describe(doubted.argmax())} the data rule out most states, so that "
-            f"leaving it out cannot be judged from this fit: {doubted.sum()} rows are NaN. Use backtest.",
+            f"leaving it out cannot be judged from this fit: {doubted.sum()} rows are NaN. "
+            "Use backtest.",
             stacklevel=2,
         )
         terms[:, doubted] = np.nan

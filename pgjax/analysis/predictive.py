@@ -134,8 +134,8 @@ def forecast(
 
 
 def _scenario(model: Model, progress: bool, *given: Any) -> Scenario | NumPyroScenario:
-    is_ours = isinstance(model, StateSpaceModel)
-    return Scenario(model, *given, progress=progress) if is_ours else NumPyroScenario(model, *given)
+    kind: Any = Scenario if isinstance(model, StateSpaceModel) else NumPyroScenario
+    return kind(model, *given, progress=progress)
 
 
 def _warned(made: dict[str, Any]) -> dict[str, Any]:

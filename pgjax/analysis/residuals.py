@@ -60,8 +60,8 @@ def residuals(
     method, sums, doubted = min(attempts, key=lambda attempt: attempt[2].sum())
     if doubted.any():
         warnings.warn(
-            f"The filters collapsed at {rows.labels.describe(doubted.argmax())}, so {doubted.sum()} "
-            "rows are NaN. Give the model a proposal, or check it with simulate or backtest.",
+            f"The filters collapsed at {rows.labels.describe(doubted.argmax())}, so "
+            f"{doubted.sum()} rows are NaN. Give the model a proposal, or check it with backtest.",
             stacklevel=2,
         )
     total, first, second, lower, equal = np.where(doubted[:, None], np.nan, sums)

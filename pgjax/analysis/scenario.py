@@ -42,14 +42,14 @@ class Scenario:
         self._lags, self._own = model.lags, observed.labels
         self.labels = future or observed.labels.after(model.lags)
 
-        def attempt(form: Observed) -> tuple[Schedule, Any]:
+        def attempt(form: Observed) -> tuple[Schedule, generation.Generator, Any]:
             schedule = _schedule(model.lags, form, future)
-            self._model = generation.generator(model, schedule)
-            return schedule, jax.eval_shape(_shapes, self._model, schedule)
+            own = generation.generator(model, schedule)
+            return schedule, own, jax.eval_shape(_shapes, own, schedule)
 
         observed = observed._replace(inputs=inputs) if future else observed
         with double_precision():
-            self.schedule, shapes = fitted(observed, attempt)
+            self.schedule, self._model, shapes = fitted(observed, attempt)
         self._parameters, self._state, self._y, self._has_factors = shapes
 
     def from_prior(self, key: Array, theta: Mapping[str, Any], count: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Coefficients of a stationary autoregression, through its partial autocorrelations (Jones, 1987)."""
+"""A stationary autoregression's coefficients, from its partial autocorrelations (Jones, 1987)."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpyro.distributions import constraints, transforms
 
 
 def lower_orders(coefficients: Array) -> list[Array]:
-    """The best predictors from 1, 2, … lags. The last entry of each is a partial autocorrelation."""
+    """The best predictors from 1, 2, … lags. Each one's last entry is a partial autocorrelation."""
     orders = [coefficients]
     while (own := orders[0]).shape[-1] > 1:
         last, rest = own[..., -1:], own[..., :-1]
@@ -41,13 +41,15 @@ class _Stationary(constraints.Constraint):
 class _FromPartials(transforms.Transform):
     """From their inverse hyperbolic tangents."""
 
-    domain = constraints.real_vector
-
     def __init__(self, orientation: int) -> None:
         self.orientation = orientation
 
     @property
-    def codomain(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def domain(self) -> Any:
+        return constraints.real_vector
+
+    @property
+    def codomain(self) -> Any:
         return _Stationary(self.orientation)
 
     def __call__(self, x: Any) -> Any:
@@ -72,7 +74,7 @@ transforms.biject_to.register(_Stationary, lambda constraint: _FromPartials(cons
 
 
 def stationary(order: int, sign: int = 1) -> dist.Distribution:
-    """Nearly uniform in each partial autocorrelation. A `sign` of -1 gives an invertible MA part."""
+    """Nearly uniform in each partial autocorrelation. A `sign` of -1 gives an invertible MA."""
     return dist.TransformedDistribution(
         dist.Normal(0.0, 0.9).expand((order,)).to_event(1), _FromPartials(sign)
     )

@@ -73,6 +73,7 @@ class Numbers:
             return function(*args)
 
     def _swap(self, name: str) -> Swap | None:
+        found: list[Any]
         if self._given is None:
             found = self.own[name] = []
         elif name not in self.own:

@@ -18,7 +18,7 @@ from pgjax.smc.feynman_kac import Theta
 
 
 def arima(y: Any, p: int = 1, d: int = 0, q: int = 0, **prior: Any) -> StateSpaceModel:
-    """The `d`-th difference of y, less its `mean`, is an ARMA with `ar`, `ma` and shocks of SD `sd`.
+    """The `d`-th difference of y, less its `mean`, is an ARMA with `ar`, `ma` and the SD `sd`.
 
     y is observed exactly, and may have gaps. The state's `sums` are y and its lower differences.
     """
@@ -56,7 +56,7 @@ def arima(y: Any, p: int = 1, d: int = 0, q: int = 0, **prior: Any) -> StateSpac
 def dynamic_factor(y: Any, factors: int = 1, **prior: Any) -> StateSpaceModel:
     """Each column of y is its `mean`, plus its loadings times the factors x, plus noise of SD `sd`.
 
-    The factors are independent AR(1)s with persistences `phi` and shocks of SD one. Column k has the
+    The factors are independent AR(1)s with persistence `phi` and shocks of SD 1. Column k has the
     positive loading `leading[k]` on factor k and none on later ones, so put first the columns that
     the factors should follow. `loadings` holds the rest, row by row.
     """
@@ -77,7 +77,7 @@ def dynamic_factor(y: Any, factors: int = 1, **prior: Any) -> StateSpaceModel:
     }
 
     def observation(p: Theta, x: Array, u: Any) -> dist.Distribution:
-        matrix = (np.eye(len(spreads), factors) * p["leading"]).at[below].set(p["loadings"])
+        matrix = (jnp.eye(len(spreads), factors) * p["leading"]).at[below].set(p["loadings"])
         return dist.Normal(p["mean"] + matrix @ x, p["sd"])
 
     return StateSpaceModel(

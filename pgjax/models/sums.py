@@ -174,9 +174,7 @@ def _scale(y: Any, family: str, trials: Any, exposure: Any, terms: list[Componen
     if family == "binomial" and (isinstance(trials, str) or trials == 1):
         return Scale(0.0, 1.0, 0.3, 5.0 + 15 * has_inputs)
     if not (np.nan_to_num(values) >= 0).all() or (family == "binomial" and (values > trials).any()):
-        raise ValueError(
-            f"y must hold counts from 0{f' to {trials}' * (family == 'binomial')}. Check family and trials."
-        )
+        raise ValueError("y must hold counts, and none above `trials`. Check family and trials.")
     linked = np.log((values + 0.5) / (trials - values + 0.5 if family == "binomial" else 1))
     scale = (
         scale_of(linked)

@@ -22,7 +22,7 @@ def hidden_markov(
 ) -> StateSpaceModel:
     """The regime x picks one of the increasing `means`; for "poisson" counts, they are log means.
 
-    Row i of `matrix` is the law of the regime after regime i. "normal" data have each regime's `sd`.
+    Row i of `matrix` is the law of the regime after regime i. Normal data have an `sd` for each.
     """
     check_choice("family", family, ("normal", "poisson"))
     is_count = family == "poisson"

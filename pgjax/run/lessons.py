@@ -37,7 +37,7 @@ class Lessons(NamedTuple):
 
     def hold_for(self, run: Run) -> bool:
         """Whether the sampler still serves, and the posterior lies where it did."""
-        pairs = ((self.extremes.get(name), new) for name, new in run.extremes.items())
+        pairs = ((self.extremes.get(name, ()), new) for name, new in run.extremes.items())
         return run.sampler == self.sampler and all(
             np.shape(old) == new.shape
             and (new.dtype.kind != "f" or (np.abs(new - old) <= _SHIFT * np.ptp(old, 0)).all())

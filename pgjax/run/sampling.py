@@ -157,9 +157,9 @@ def sample(
         print_summary(fit)
     if not fit.attrs["complete"]:
         made = f"{store.tally.draws} of {keep.num_draws}"
-        warnings.warn(f"Interrupted: the result is incomplete, with {made} draws.", stacklevel=2)
+        warnings.warn(f"Interrupted: the result is incomplete, with {made} draws.", stacklevel=3)
     if fit.attrs["problems"]:
-        warnings.warn(fit.attrs["problems"], MixingWarning, stacklevel=2)
+        warnings.warn(fit.attrs["problems"], MixingWarning, stacklevel=3)
     return fit
 
 

@@ -121,7 +121,7 @@ KINDS = {
 def data(kind, rows=slice(None)):
     if "panel" not in kind:
         return {"y": Y[rows], "inputs": PUSH[rows]}
-    y, inputs = ([a[UNIT == k][rows] for k in (0, 1)] for a in (Y, PUSH))
+    y, inputs = ([a[k == UNIT][rows] for k in (0, 1)] for a in (Y, PUSH))
     return {"y": y, "inputs": inputs, "panel": True}
 
 

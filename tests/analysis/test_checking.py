@@ -73,7 +73,8 @@ def test_evidence_that_is_undefined_or_partial_is_not_given():
 
 @pytest.mark.parametrize("kind", quick("linear", "regimes", "bent", "panel"))
 def test_leave_one_out(kind):
-    (model, law), fit = KINDS[kind], pgjax.log_likelihood(KEY, KINDS[kind][0], grids.fit(kind))
+    model, law = KINDS[kind]
+    fit = pgjax.log_likelihood(KEY, model, grids.fit(kind))
     exact = [grids.evidence(law) - grids.evidence(law, t != ROWS) for t in ROWS[law.seen]]
     found = arviz.loo(fit, pointwise=True)
     found, is_reliable = (
@@ -120,7 +121,8 @@ def test_leaving_out_a_row_of_several_readings_is_exact():
 @pytest.mark.parametrize("kind", quick("linear", "bent", "panel", of=GAUSSIAN))
 def test_residuals(kind):
     """Their Monte Carlo error is about 0.01 SD."""
-    (model, law), found = KINDS[kind], pgjax.residuals(KEY, KINDS[kind][0], grids.fit(kind))
+    model, law = KINDS[kind]
+    found = pgjax.residuals(KEY, model, grids.fit(kind))
     weights, each = grids.posterior(law), [law.moments(t, t > ROWS) for t in ROWS]
     mean, sd = np.transpose([grids.mixed(weights, *own) for own in each])
     pit = [weights @ stats.norm.cdf(y, m, np.sqrt(v)) for y, (m, v) in zip(Y, each, strict=True)]
