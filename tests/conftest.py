@@ -40,6 +40,18 @@ def particles(monkeypatch):
         monkeypatch.setattr(Policy, rule, lambda *_: None)
 
 
+@pytest.fixture
+def own_code(monkeypatch, request):
+    """Models that compute the same share compiled code, which a test that alters pgjax must not."""
+    from pgjax.model import identity, target
+
+    def fingerprint(*given, owner, shared=identity.fingerprint):
+        return f"{shared(*given, owner=owner)} {request.node.nodeid} {id(owner)}"
+
+    monkeypatch.setattr(identity, "fingerprint", fingerprint)
+    monkeypatch.setattr(target, "check_unchanged", lambda *_: None)
+
+
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
 def dtype(request):
     """Run a test in each of JAX's precisions."""

@@ -89,6 +89,7 @@ def test_a_transition_without_noise_through_numpyro():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("own_code")
 def test_leaving_a_tied_coordinate_at_its_mean_fails(monkeypatch):
     monkeypatch.setattr("pgjax.distributions.degenerate.standardise", lambda root, gap: 0 * gap)
     model, inputs, exact = tied_model()
@@ -238,6 +239,7 @@ def test_a_switching_level_through_numpyro():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("own_code")
 def test_a_guide_given_the_wrong_discrete_path_fails(monkeypatch):
     def shifted(model, path):
         if isinstance(path["regime"], jax.ShapeDtypeStruct):
@@ -281,6 +283,7 @@ def test_enumeration_draws_the_exact_paths_of_a_panel_with_a_lagged_regime():
     check_enumerated_paths()
 
 
+@pytest.mark.usefixtures("own_code")
 def test_enumeration_that_draws_each_parent_evenly_fails(monkeypatch):
     forward = forward_filtering.filtered
     monkeypatch.setattr(

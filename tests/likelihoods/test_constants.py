@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pytest
 from scipy import stats
 
 import pgjax
@@ -78,6 +79,7 @@ def highest_far_estimate():
     return np.nanmax(jax.jit(estimates)(thetas))
 
 
+@pytest.mark.usefixtures("own_code")
 def test_a_twisted_filter_has_no_false_peak_far_from_its_anchor(monkeypatch):
     assert -np.inf < highest_far_estimate() < -100
     monkeypatch.setattr(twisted_filter, "_moderate", lambda ahead: ahead)

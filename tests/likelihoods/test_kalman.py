@@ -84,6 +84,7 @@ def test_matrices_that_change_with_time_and_gaps(shape, diffuse):
     assert_gaussian(draws, *moments)
 
 
+@pytest.mark.usefixtures("own_code")
 def test_a_smoother_that_leaves_out_the_noise_of_the_readings_fails(monkeypatch):
     from pgjax.likelihoods.kalman_filter import KalmanFilter
 

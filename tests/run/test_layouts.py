@@ -170,6 +170,7 @@ BOTH = [samplers.Hamiltonian(), samplers.Mix([TWISTED, samplers.ConditionalSMC()
     ],
     ids=["guided and plain", "marginal", "enumeration", "joint", "batch"],
 )
+@pytest.mark.usefixtures("own_code")
 def test_the_iteration_lowers_for_cuda_without_callbacks(model, parts, monkeypatch):
     target, sampler = pose(dataclasses.replace(model), COUNTS).build(), samplers.Cycle(parts)
     theta = target.layout.blank_theta()

@@ -116,6 +116,7 @@ def test_tracing_gives_each_unit_a_particle_system_of_its_own():
     assert traced_twice(8).min() > 0.3
 
 
+@pytest.mark.usefixtures("own_code")
 def test_restarting_inside_a_series_fails(monkeypatch):
     build = ModelSteps.__init__
 

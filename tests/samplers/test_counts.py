@@ -118,7 +118,7 @@ def check(model, sampler, tune):
 
 
 @pytest.fixture(autouse=True)
-def _the_guide_is_misled(monkeypatch):
+def _the_guide_is_misled(monkeypatch, own_code):
     """A Gauss-Newton step would mend any anchor, and so hide a fault in the weights."""
     quadratics = relaxed._quadratics
 

@@ -47,6 +47,7 @@ def test_an_integer_parameter_keeps_its_exact_conditional(prior):
 
 
 @pytest.mark.parametrize("prior", PRIORS)
+@pytest.mark.usefixtures("own_code")
 def test_ignoring_the_path_fails(prior, monkeypatch):
     monkeypatch.setattr(ModelTarget, "log_terms", lambda *_: jnp.zeros(2))
     with pytest.raises(Mismatch):

@@ -1,7 +1,5 @@
 """Geweke's test: a move leaves a draw of (θ, path, y) from the prior with the same joint law."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -216,16 +214,17 @@ def test_each_move_keeps_the_joint_law_with_a_good_and_a_bad_anchor(move, prior_
         (joint, transports, "_log_stretch"),
     ],
 )
+@pytest.mark.usefixtures("own_code")
 def test_dropping_a_jacobian_fails(move, owner, dropped, prior_draws, monkeypatch):
     monkeypatch.setattr(owner, dropped, lambda *_: jnp.zeros(()))
-    fresh = dataclasses.replace(MODEL)  # so that nothing compiled before is reused
     with pytest.raises(Mismatch):
-        runner(move, prior_draws, fresh)(1)
+        runner(move, prior_draws)(1)
 
 
 @pytest.mark.parametrize(
     ("move", "owner"), [(marginal, ParticleFilter), (twisted_batch, TwistedFilter)]
 )
+@pytest.mark.usefixtures("own_code")
 def test_a_fresh_estimate_at_the_current_theta_fails(move, owner, prior_draws, monkeypatch):
     weigh = owner.weigh
     monkeypatch.setattr(owner, "weigh", lambda self, key, thetas, _: weigh(self, key, thetas))
@@ -233,6 +232,7 @@ def test_a_fresh_estimate_at_the_current_theta_fails(move, owner, prior_draws, m
         runner(move, prior_draws)(0)
 
 
+@pytest.mark.usefixtures("own_code")
 def test_a_proposal_without_the_jacobian_of_its_scores_fails(prior_draws, monkeypatch):
     to_scores = proposals.to_scores
     monkeypatch.setattr(proposals, "to_scores", lambda *a: (to_scores(*a)[0], 0.0))
@@ -240,6 +240,7 @@ def test_a_proposal_without_the_jacobian_of_its_scores_fails(prior_draws, monkey
         runner(batch, prior_draws)(1)
 
 
+@pytest.mark.usefixtures("own_code")
 def test_tries_along_a_ray_without_its_volume_fail(prior_draws, monkeypatch):
     monkeypatch.setattr(multiple_try, "_log_volume", lambda *_: 0.0)
     with pytest.raises(Mismatch):

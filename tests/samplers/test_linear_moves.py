@@ -152,6 +152,7 @@ _WEIGH = guided_kalman.GuidedKalman.weigh
         "no Jacobian",
     ],
 )
+@pytest.mark.usefixtures("own_code")
 def test_a_wrong_variant_fails(name, owner, part, wrong, monkeypatch):
     monkeypatch.setattr(owner, part, wrong)
     with pytest.raises(Mismatch):

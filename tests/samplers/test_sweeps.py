@@ -39,7 +39,7 @@ def check(sampler):
 
 
 @pytest.fixture
-def poor_guide(monkeypatch):
+def poor_guide(monkeypatch, own_code):
     """A Gaussian model's guide is exact and has even weights, which would hide most faults."""
     mean = TwistedSteps._mean
     monkeypatch.setattr(TwistedSteps, "_mean", lambda *args: 0.8 * mean(*args) + 0.2)
@@ -53,6 +53,7 @@ def test_enough_particles_to_draw_noise_inside_the_loop():
     check(ConditionalSMC(160))
 
 
+@pytest.mark.usefixtures("own_code")
 def test_pairs_that_leave_out_the_reference_fail(poor_guide, monkeypatch):
     paired = conditional_smc.antithetic
 
@@ -64,6 +65,7 @@ def test_pairs_that_leave_out_the_reference_fail(poor_guide, monkeypatch):
         check(PAIRED_BLOCKS)
 
 
+@pytest.mark.usefixtures("own_code")
 def test_blocks_that_look_one_step_ahead_fail(poor_guide, monkeypatch):
     build = Blocks.__init__
 

@@ -90,6 +90,7 @@ def test_the_log_density_is_numpyros(model):
     compare_densities(model)
 
 
+@pytest.mark.usefixtures("own_code")
 def test_a_state_with_its_innovations_scale_has_another_density(monkeypatch):
     moved = centred._moved
     monkeypatch.setattr(centred, "_moved", lambda e, b, shift, slope: moved(e, b, shift, slope**0))

@@ -78,6 +78,7 @@ def check_sweeps_keep_the_posterior(model):
     assert_gaussian(after, exact.mean, exact.covariance)
 
 
+@pytest.mark.usefixtures("own_code")
 def test_backward_weights_look_over_the_whole_memory(monkeypatch):
     check_sweeps_keep_the_posterior(rolled)
     monkeypatch.setattr(ModelTarget, "memory", 1)
