@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,12 +13,11 @@ from pgjax import trees
 from pgjax._xla.cache import reusing
 from pgjax._xla.compiler import compiled
 from pgjax._xla.fingerprints import double_precision
-from pgjax.analysis.ahead import Rows
-from pgjax.analysis.filters import CELLS, Filters, Restart, exact_filter
+from pgjax.analysis.filters import CELLS, Filtered, Filters, exact_filter
 from pgjax.analysis.fitted import Fitted
-from pgjax.analysis.following import Following, log_mean, resampled, weights_before
 from pgjax.analysis.timeline import continued
-from pgjax.checks import check_choice, check_count, check_key, host_generator
+from pgjax.analysis.updating import Updating
+from pgjax.checks import check_choice, check_count, check_key
 from pgjax.data.datasets import data_groups, dataset, tree
 from pgjax.data.labels import STATE, Labels
 from pgjax.model.diagnosis import SamplingError, check_probabilities, likely_cause
@@ -33,7 +32,6 @@ from pgjax.smc.feynman_kac import Theta
 from pgjax.smc.forward import free_filter
 from pgjax.smc.resampling import SCHEMES
 from pgjax.smc.state import PGState
-from pgjax.trees import AnyArray, Tree
 from pgjax.twisting.anchor import located, still_anchor
 from pgjax.twisting.bijectors import Bijectors
 from pgjax.twisting.newton import ascend
@@ -42,17 +40,6 @@ from pgjax.twisting.twisted import Twisted
 _FEWEST = 2.5  # effective particles, at any time
 _DOUBTFUL, _COLLAPSED = 3.0, 15.0  # gaps between the log likelihoods of two runs
 _NEWTON_STEPS = 25
-_THETAS, _PARTICLES, _DRAWS = 128, 512, 32  # over a fit's own rows; the last two for each θ
-_FEWEST_THETAS = 20  # effective ones, over new rows
-
-
-class Filtered(NamedTuple):
-    """By step."""
-
-    reports: Tree  # then an axis of draws
-    terms: AnyArray  # log p(y[t] | y[:t])
-    ess: AnyArray
-    total: float
 
 
 @reusing()
@@ -207,65 +194,12 @@ def _from_fit(
 ) -> xr.DataTree:
     observed, old, shows_old = continued(fit, y, inputs)
     fitted = Fitted(model, fit, observed)
-    target, (thetas, lanes) = fitted.target, fitted.some(_THETAS)
-    rows = Rows(fitted.problem, target, trees.on_host(thetas, 0))
-    labels = rows.labels
-    is_new = labels.position >= (old - observed.labels.lengths + labels.lengths)[labels.unit]
-    _check_room(target, count)
-    terms, ess, reports = np.zeros(rows.count), np.zeros(rows.count), [None]
-
-    def absorb(
-        filters: Filters, chosen: np.ndarray, steps: np.ndarray, restart: Restart | None
-    ) -> None:
-        """The weights come from a first pass, and the draws from a second with the same noise."""
-        block = filters._replace(draws=1, wanted=None).whole(key, steps, restart, bar.update)
-        own = np.searchsorted(steps, rows.steps[chosen])
-        logs, sizes = block.terms[:, own].sum(-1), block.ess[:, own].min(-1)
-        before, after = weights_before(
-            np.where(is_new[chosen], logs, 0), labels.time_places[chosen]
-        )
-        terms[chosen], ess[chosen] = log_mean(
-            before, logs, np.minimum(sizes, filters.draws * _DRAWS)
-        )
-        thin = ~(1 / (after**2).sum(0) >= min(_FEWEST_THETAS, len(after) / 2))
-        terms[np.flatnonzero(chosen)[thin | (sizes.mean(0) < _FEWEST)]] = np.nan
-        columns, rng = np.full(len(steps), -1), host_generator(key)
-        columns[own] = np.arange(len(own))[:, None]
-        for places, block in filters.blocks(key, steps, restart):
-            kept = np.flatnonzero(columns[places] >= 0)
-            if reports[0] is None:
-                reports[0] = jax.tree.map(
-                    lambda a: np.zeros((target.length, count, *a.shape[3:]), a.dtype), block.kept
-                )
-            if len(kept):
-                lane, draw = resampled(rng, after[:, columns[places[kept]]], filters.draws, count)
-                for whole, part in zip(
-                    *map(jax.tree.leaves, (reports[0], block.kept)), strict=True
-                ):
-                    whole[steps[places[kept]]] = part[lane, kept, draw].swapaxes(0, 1)
-            bar.update(len(places))
-
-    shown = is_new | shows_old
-    with counting("filter", 2 * rows.steps[shown].size, progress) as bar:
-        if shows_old:
-            own = Filters(
-                exact_filter(target) or target,
-                thetas,
-                np.arange(lanes),
-                _PARTICLES,
-                _DRAWS * (_THETAS // lanes),
-                "reports",
-            )
-            absorb(own, ~is_new, np.sort(rows.steps[~is_new].ravel()), None)
-        if is_new.any():
-            following = Following(key, fitted, rows, is_new, "reports").sized(is_new)
-            absorb(following.filters, is_new, *following.plan(is_new))
-    if np.isnan(terms).any():
+    _check_room(fitted.target, count)
+    found, labels = Updating(key, fitted, old, count).filtered(shows_old, progress)
+    if np.isnan(found.terms).any():
         warnings.warn(
-            f"The weights collapsed at {labels.describe(np.isnan(terms).argmax())}, so the log "
-            "likelihood is NaN and the states there are unreliable. Fit again, with init=fit.",
+            f"The weights collapsed at {labels.describe(np.isnan(found.terms).argmax())}, so the "
+            "log likelihood is NaN and the states there are unreliable. Fit again, with init=fit.",
             stacklevel=5,
         )
-    found = trees.on_host((target.program.states(reports[0]), terms, ess), shown)
-    lengths = np.bincount(labels.unit[shown], minlength=len(labels.times))
-    return _labelled(Filtered._make((*found, terms.sum())), labels.last(lengths), fitted.problem)
+    return _labelled(found, labels, fitted.problem)

@@ -36,6 +36,15 @@ class Block(NamedTuple):
     kept: Tree  # then an axis of evenly weighted draws
 
 
+class Filtered(NamedTuple):
+    """By step."""
+
+    reports: Tree  # then an axis of draws
+    terms: AnyArray  # log p(y[t] | y[:t])
+    ess: AnyArray
+    total: float
+
+
 class Restart(NamedTuple):
     """Where filters go on from known carries, such as the ends of a fit's paths."""
 

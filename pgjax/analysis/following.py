@@ -25,7 +25,7 @@ class Following:
     def __init__(
         self, key: Array, fitted: Fitted, rows: Rows, is_new: np.ndarray, wanted: Wanted
     ) -> None:
-        self._key, self._rows, self._is_new, self._restart = key, rows, is_new, None
+        self._key, self._rows, self._is_new = key, rows, is_new
         target, kalman = fitted.target, exact_filter(fitted.target)
         carries = None if kalman else fitted.carries
         group = "posterior" if carries is None else "states"
@@ -53,8 +53,8 @@ class Following:
         begins = self._is_new & ~np.roll(self._is_new, 1) & (labels.position > 0)
         return steps, Restart(np.where(begins, labels.unit, -1)[steps], self._ends)
 
-    def sized(self, is_wanted: np.ndarray) -> "Following":
-        """With as many particles as a few filters show these rows to need."""
+    def choose_size(self, is_wanted: np.ndarray) -> None:
+        """Take as many particles as a few filters show these rows to need."""
         for size in () if self.is_exact else _SIZES:
             size *= _FROM_THE_START if self._passes_all else 1
             self.filters = self.filters._replace(size=size)
@@ -66,7 +66,6 @@ class Following:
                 _THIN * _SIZES[0]
             ):
                 break
-        return self
 
 
 def normalised(log_weights: np.ndarray) -> np.ndarray:

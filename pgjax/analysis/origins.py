@@ -41,7 +41,7 @@ class Origins:
         self._following = own = Following(key, fitted, rows, times >= first, "parents")
         each = own.count * own.filters.draws * horizon * rows.y.shape[1] * len(rows.labels.times)
         self._window = int(np.clip(4 * CELLS // each, 1, _MOST_AT_ONCE))
-        own.sized((times >= first) & (times < first + self._window))
+        own.choose_size((times >= first) & (times < first + self._window))
 
     def __iter__(self) -> Iterator[Scored]:
         rng, end = host_generator(self._key), self._times.max() + 1
