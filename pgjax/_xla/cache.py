@@ -16,6 +16,10 @@ import numpy as np
 from jax._src import compilation_cache
 from jax._src.lru_cache import LRUCache
 
+# What `jax.monitoring` calls the stages of compiling, in order.
+COMPILING = tuple(
+    f"/jax/core/compile/{name}_duration" for name in ("jaxpr_to_mlir_module", "backend_compile")
+)
 MOST_BYTES = 1 << 29
 _SETTINGS = {"jax_traceback_in_locations_limit": 0}  # writing them out slows the lowering
 _OWN_SETTINGS = {"jax_persistent_cache_min_compile_time_secs": 0.05}
@@ -103,3 +107,17 @@ def reusing() -> Iterator[None]:
             _calls.pop()
             if not _calls:
                 _undo.close()
+
+
+def reuse_once() -> None:
+    """`reusing`, up to the end of the next compilation: that of a loop which others are tracing."""
+    if _calls:  # the cache is open already
+        return
+    (stack := contextlib.ExitStack()).enter_context(reusing())
+
+    def close(event: str, *_: Any, **__: Any) -> None:
+        if event == COMPILING[-1]:
+            stack.close()
+
+    jax.monitoring.register_event_duration_secs_listener(close)
+    stack.callback(jax.monitoring.unregister_event_duration_listener, close)

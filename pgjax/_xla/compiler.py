@@ -15,10 +15,6 @@ from pgjax._xla.exports import remembered
 from pgjax._xla.machine import on_cpu
 from pgjax.trees import Tree
 
-# What `jax.monitoring` calls the stages of compiling, in order.
-COMPILING = tuple(
-    f"/jax/core/compile/{name}_duration" for name in ("jaxpr_to_mlir_module", "backend_compile")
-)
 KEPT = 24  # compiled functions, of which a fit has four to ten
 _lock = threading.Lock()
 # These apply to one function at a time, never to the process.

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from tqdm.auto import tqdm
 
-from pgjax._xla.compiler import COMPILING
+from pgjax._xla.cache import COMPILING
 
 _TICK, _LONG, _MEASURED = 1.0, 300.0, 2.0  # seconds
 

@@ -76,7 +76,7 @@ def test_leave_one_out(kind):
     model, law = KINDS[kind]
     fit = pgjax.log_likelihood(KEY, model, grids.fit(kind))
     exact = [grids.evidence(law) - grids.evidence(law, t != ROWS) for t in ROWS[law.seen]]
-    found = arviz.loo(fit, pointwise=True)
+    found = arviz.loo(arviz.from_datatree(fit) if arviz.__version__ < "1" else fit, pointwise=True)
     found, is_reliable = (
         np.asarray(found.elpd_i if hasattr(found, "elpd_i") else found.loo_i),
         np.asarray(found.pareto_k < 0.7),

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import pgjax
-from pgjax._xla import compiler
+from pgjax._xla import cache, compiler
 from pgjax.run.problem import pose
 from pgjax.structure.padding import padded_length
 from tests import models
@@ -29,7 +29,7 @@ def nothing_compiles():
     names = []
 
     def listen(event, _, fun_name=None, **__):
-        names.extend([fun_name] * (event == compiler.COMPILING[-1]))
+        names.extend([fun_name] * (event == cache.COMPILING[-1]))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:

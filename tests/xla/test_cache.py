@@ -97,6 +97,18 @@ def test_the_users_own_settings_decide(folder, tmp_path):
     assert traces() == 1 and not folder.exists()
 
 
+def test_a_loop_that_another_library_compiles_is_kept_and_nothing_after_it(folder):
+    def step(x):
+        cache.reuse_once()
+        return x**5
+
+    before = {**jax.config.values}
+    jax.jit(step)(np.float32(2))
+    jax.jit(lambda x: x**6)(np.float32(2))
+    assert [entry.name[:8] for entry in folder.glob("*-cache")] == ["jit_step"]
+    assert {**jax.config.values} == before
+
+
 SCRIPT = """
 import jax, pgjax, sys
 from tests import models
