@@ -26,7 +26,7 @@ _MOST_THETAS, _FEWEST_THETAS, _DRAWS = 128, 16, 256  # the last for each θ and 
 _MOST_DRAWS = 1 << 24  # in all, past which a long series has fewer θ
 _SIZES = 512, 4096  # particles
 _WIDE = 4  # coordinates, from which particles seldom leave a diffuse start behind
-_FEWEST, _ENOUGH = 5.0, 25.0  # effective particles at the worst row: to trust, and to try no more
+_FEWEST, _ENOUGH = 5.0, 25.0  # effective particles behind a row: to trust, and to try no more
 _NOISY = 0.02  # variance of a row's log likelihood among the filters, beyond that which θ explains
 
 
@@ -50,14 +50,16 @@ def residuals(
         int(np.clip(_MOST_DRAWS // (_DRAWS * target.length), _FEWEST_THETAS, _MOST_THETAS))
     )
     rows = Rows(fitted.problem, target, trees.on_host(thetas, 0)).checked()
-    attempts = []
+    sums, support, methods = np.zeros((5, *rows.y.shape)), np.zeros(rows.count), []
     for method, source, size in _sources(rng, fitted, thetas):
         filters = Filters(source, thetas, np.arange(count), size, _DRAWS, "parents")
-        sums, doubted, least = _tally(key, fitted, rows, filters, progress)
-        attempts.insert(0, (method, sums, doubted))
-        if not doubted.any() and least > _ENOUGH:
+        new, own = _tally(key, fitted, rows, filters, progress)
+        better = (support < _ENOUGH) & (own > support)
+        sums[:, better], support[better] = new[:, better], own[better]
+        methods += [method] * bool(better.any())
+        if support.min() >= _ENOUGH:
             break
-    method, sums, doubted = min(attempts, key=lambda attempt: attempt[2].sum())
+    doubted = support < _FEWEST
     if doubted.any():
         warnings.warn(
             f"The filters collapsed at {rows.labels.describe(doubted.argmax())}, so "
@@ -71,7 +73,8 @@ def residuals(
     with np.errstate(divide="ignore", invalid="ignore"):
         found = {"mean": mean, "sd": sd, "pit": pit, "standardized": (rows.y - mean) / sd}
     return xr.Dataset(
-        {n: rows.variable(a, {}, rows.labels) for n, a in found.items()}, attrs={"filter": method}
+        {n: rows.variable(a, {}, rows.labels) for n, a in found.items()},
+        attrs={"filter": "; ".join(dict.fromkeys(methods))},
     )
 
 
@@ -95,8 +98,8 @@ def _sources(
 
 def _tally(
     key: Array, fitted: Fitted, rows: Rows, filters: Filters, progress: bool
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Sums over all draws of each value, the rows to doubt, and the fewest effective particles."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sums over all draws of each value, and the effective particles behind each row's prediction."""
     target, count, steps = fitted.target, len(filters.lanes), np.arange(fitted.target.length)
     y = np.empty((target.length, rows.y.shape[1] // rows.steps.shape[1]))
     y[rows.steps] = rows.y.reshape(*rows.steps.shape, -1)
@@ -116,14 +119,10 @@ def _tally(
                 totals[batch[:new]] += block.terms[:new].sum(1)
                 bar.update(new * len(places))
     # One thin row spoils the next. A state that barely moves stays spoilt, and the filters differ.
-    doubted = np.append(False, ess[:-1] < _FEWEST) & ~np.isin(steps, _firsts(rows))
+    support = np.append(np.inf, ess[:-1])
+    support[rows.steps[rows.labels.position == 0]] = np.inf
     alive, size = totals[np.isfinite(totals)], sum(a[0].size for a in filters.thetas.values())
-    if filters.size and not (
-        len(alive) > count / 2 and alive.var() < 4 + 2 * size + _NOISY * len(y)
-    ):
-        doubted[ess.argmin() :] = True
-    return rows.arranged(sums), doubted[rows.steps].any(1), ess.min()
-
-
-def _firsts(rows: Rows) -> np.ndarray:
-    return rows.steps[rows.labels.position == 0]
+    agree = len(alive) > count / 2 and alive.var() < 4 + 2 * size + _NOISY * len(y)
+    if filters.size and not agree:
+        support[ess.argmin() :] = 0
+    return rows.arranged(sums), support[rows.steps].min(1)
