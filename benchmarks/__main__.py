@@ -38,7 +38,7 @@ PARTS = {
         (_PUBLISHED, "--keys 1"),
     ),
     "Other libraries": Part("peers", "--length 20 --draws 20"),
-    "The first call": Part("first_call", "--only volatility --warmup 10 --draws 20"),
+    "First calls": Part("first_call", "--only volatility --warmup 10 --draws 20"),
     "Where a guide helps little": Part("fallback", "--models 1 --warmup 10 --draws 20"),
     "Through NumPyro": Part(
         "numpyro_kernel", "--only counts --keys 1 --warmup 10 --draws 20", published=(_PUBLISHED,)

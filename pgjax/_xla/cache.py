@@ -15,6 +15,8 @@ import jax
 import numpy as np
 from jax._src import compilation_cache
 from jax._src.lru_cache import LRUCache
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 # What `jax.monitoring` calls the stages of compiling, in order.
 COMPILING = tuple(
@@ -109,15 +111,27 @@ def reusing() -> Iterator[None]:
                 _undo.close()
 
 
-def reuse_once() -> None:
-    """`reusing`, up to the end of the next compilation: that of a loop which others are tracing."""
-    if _calls:  # the cache is open already
-        return
-    (stack := contextlib.ExitStack()).enter_context(reusing())
+def kept(count: Any) -> Any:
+    """`count` itself. Whatever program holds this, such as another library's loop, is cached."""
+    return _kept.bind(count)
 
-    def close(event: str, *_: Any, **__: Any) -> None:
-        if event == COMPILING[-1]:
-            stack.close()
 
-    jax.monitoring.register_event_duration_secs_listener(close)
-    stack.callback(jax.monitoring.unregister_event_duration_listener, close)
+def _lowered(_: Any, count: Any) -> list[Any]:
+    """`reusing`, up to the end of the compilation that follows."""
+    if not _calls:
+        (stack := contextlib.ExitStack()).enter_context(reusing())
+
+        def close(event: str, *_: Any, **__: Any) -> None:
+            if event == COMPILING[-1]:
+                stack.close()
+
+        jax.monitoring.register_event_duration_secs_listener(close)
+        stack.callback(jax.monitoring.unregister_event_duration_listener, close)
+    return [count]
+
+
+_kept = Primitive("pgjax_kept")
+_kept.def_impl(lambda count: count)
+_kept.def_abstract_eval(lambda count: count)
+batching.defvectorized(_kept)
+mlir.register_lowering(_kept, _lowered)

@@ -15,7 +15,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
 from pgjax import trees
-from pgjax._xla.cache import reuse_once, reusing
+from pgjax._xla.cache import kept, reusing
 from pgjax._xla.loops import each
 from pgjax._xla.tracing import eval_context, is_traced
 from pgjax.adaptation.options import Options
@@ -147,9 +147,7 @@ class ParticleGibbs(MCMCKernel):
 
     def sample(self, state: Any, model_args: Any, model_kwargs: Any) -> ParticleGibbsState:
         state = _next(self._target(model_args, model_kwargs), state)
-        if is_traced(state.i):  # `MCMC` compiles its loop again for each sequential chain
-            reuse_once()
-        return state
+        return state._replace(i=kept(state.i))  # `MCMC` compiles its loop again for each chain
 
     def postprocess_fn(self, model_args: Any, model_kwargs: Any) -> Callable[[Theta], Theta]:  # pyright: ignore[reportIncompatibleMethodOverride]
         return functools.partial(_all_sites, self._target(model_args, model_kwargs))

@@ -99,8 +99,7 @@ def test_the_users_own_settings_decide(folder, tmp_path):
 
 def test_a_loop_that_another_library_compiles_is_kept_and_nothing_after_it(folder):
     def step(x):
-        cache.reuse_once()
-        return x**5
+        return jax.vmap(cache.kept)(x[None]) ** 5
 
     before = {**jax.config.values}
     jax.jit(step)(np.float32(2))
