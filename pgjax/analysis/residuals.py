@@ -88,7 +88,8 @@ def _sources(
         return
     part = linear_state(target)
     if not part or part.size < _WIDE:
-        yield "particles", target, _SIZES[0]
+        affordable = _MOST_DRAWS // (_MOST_THETAS * target.length)
+        yield "particles", target, int(np.clip(affordable, *_SIZES))
     if part and thetas:
         z = fitted.unconstrained(thetas).mean(0)
         if guide := guide_at(rng, target, trees.on_host(thetas, 0), z):
@@ -99,7 +100,7 @@ def _sources(
 def _tally(
     key: Array, fitted: Fitted, rows: Rows, filters: Filters, progress: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Sums over all draws of each value, and the effective particles behind each row's prediction."""
+    """Sums over all draws of each value, and the effective particles behind each row."""
     target, count, steps = fitted.target, len(filters.lanes), np.arange(fitted.target.length)
     y = np.empty((target.length, rows.y.shape[1] // rows.steps.shape[1]))
     y[rows.steps] = rows.y.reshape(*rows.steps.shape, -1)
